@@ -1,0 +1,63 @@
+"""What you subclass, and the tools that work on any optimizer."""
+
+from learned_opt_base.checkpoint import restore, save
+from learned_opt_base.component import Component
+from learned_opt_base.composable import Treatment
+from learned_opt_base.context import Context
+from learned_opt_base.describe import describe
+from learned_opt_base.frozen import replace_frozen
+from learned_opt_base.gate import Admission, Gate
+from learned_opt_base.group import Group
+from learned_opt_base.optax_bridge import to_optax
+from learned_opt_base.optimizer import Optimizer
+from learned_opt_base.pytree import Tree
+from learned_opt_base.schedule import LearningRate, Rate, Schedule
+from learned_opt_base.selectors import OptionalPattern, Selector, Weights
+from learned_opt_base.state import (
+    AdapterSlots,
+    GateSlots,
+    GroupSlots,
+    OptState,
+    StatelessState,
+    WrapperSlots,
+    find_states,
+    get_count,
+)
+from learned_opt_base.storage import MomentDtype, zero_moments
+from learned_opt_base.update_rule import StepRule, UpdateRule
+from learned_opt_base.wrapper import Wrapper
+
+__all__ = [
+    "AdapterSlots",
+    "Admission",
+    "Component",
+    "Context",
+    "Gate",
+    "GateSlots",
+    "Group",
+    "GroupSlots",
+    "LearningRate",
+    "MomentDtype",
+    "OptState",
+    "Optimizer",
+    "OptionalPattern",
+    "Rate",
+    "Schedule",
+    "Selector",
+    "StatelessState",
+    "StepRule",
+    "Treatment",
+    "Tree",
+    "UpdateRule",
+    "Weights",
+    "Wrapper",
+    "WrapperSlots",
+    "describe",
+    "find_states",
+    "get_count",
+    "replace_frozen",
+    "restore",
+    "save",
+    "to_optax",
+    "zero_moments",
+]

@@ -1,0 +1,96 @@
+"""Arithmetic whose values and derivatives stay finite at zero."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from learned_opt_base.pytree import Tree, is_traced
+
+T = TypeVar("T")
+
+
+@jax.custom_jvp
+def divide(x: Any, y: Any) -> jax.Array:
+    """`x / y`, and for a finite `x`, 0 where `y` is 0."""
+    return x / jnp.where(y == 0, jnp.inf, y)
+
+
+@divide.defjvp
+def _divide_jvp(primals: Any, tangents: Any) -> Any:
+    # jax's own rule squares `y`, which underflows for the epsilons in use.
+    (x, y), (dx, dy) = primals, tangents
+    quotient = divide(x, y)
+    dx, dy = (0 if d.dtype == jax.dtypes.float0 else d for d in (dx, dy))
+    return quotient, divide(dx - quotient * dy, y)
+
+
+@jax.custom_jvp
+def sqrt(x: Any) -> jax.Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: Any, tangents: Any) -> Any:
+    root = sqrt(*primals)
+    return root, tangents[0] * divide(0.5, root)
+
+
+def nonzero(epsilon: Any, like: jax.Array, *, under_root: bool = False) -> jax.Array:
+    """`epsilon`, raised above the gradients whose squares underflow, to add to a divisor."""
+    floor = 1e4 * float(jnp.finfo(like.dtype).tiny)
+    return jnp.maximum(epsilon, floor if under_root else floor**0.5)
+
+
+def scale(tree: Tree, factor: Any) -> Tree:
+    """Each leaf times one scalar, in the leaf's dtype."""
+    factor_as = functools.cache(lambda dtype: jnp.asarray(factor, dtype))
+    # Per-leaf code here calls `lax`, which traces several times faster than operators do.
+    return jax.tree.map(lambda x: lax.mul(x, factor_as(x.dtype)), tree)
+
+
+def sum_of_squares(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
+    """Over all of `x`, or over `axes`, which are then kept with length 1."""
+    if axes is None:
+        return lax.reduce_sum(lax.mul(x, x), tuple(range(x.ndim)))
+    return jnp.sum(x * x, axis=axes, keepdims=True)
+
+
+def norm(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
+    """The Euclidean norm of all of `x`, or over `axes`, which are then kept with length 1."""
+    return sqrt(sum_of_squares(x, axes))
+
+
+def _total(scalars: Sequence[jax.Array]) -> jax.Array:
+    dtype = jnp.result_type(jnp.float32, *{x.dtype for x in scalars})
+    scalars = [x if x.dtype == dtype else x.astype(dtype) for x in scalars]
+    return functools.reduce(lax.add, scalars, jnp.zeros((), dtype))
+
+
+def global_norm(tree: Tree) -> jax.Array:
+    """The Euclidean norm of all leaves together."""
+    return sqrt(_total([sum_of_squares(leaf) for leaf in jax.tree.leaves(tree)]))
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    """Whether no leaf holds a NaN or an infinity."""
+    # Each sum is 0 or NaN. Unlike `isfinite(x).all()`, it needs no temporary on a CPU.
+    zeros = [lax.sub(x, x) for x in jax.tree.leaves(tree)]
+    return _total([lax.reduce_sum(x, tuple(range(x.ndim))) for x in zeros]) == 0
+
+
+def clip_factor(length: jax.Array, limit: Any) -> jax.Array:
+    """`min(1, limit / length)`. A NaN length gives NaN, and an infinite one 0."""
+    within = length <= limit
+    return jnp.where(within, 1, divide(jnp.where(within, 1, limit), length))
+
+
+def branch(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`lax.cond`, or a plain `if` outside `jit`, where `cond` would compile on every call."""
+    if is_traced(condition):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()

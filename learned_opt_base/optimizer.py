@@ -1,0 +1,84 @@
+"""The interface that every optimizer has."""
+
+import abc
+from typing import Annotated, Any, Self, TypeAlias
+
+import chex
+import jax
+
+from learned_opt_base import arguments, component
+from learned_opt_base.naming import spell_name
+from learned_opt_base.pytree import Pytree, Tree
+
+
+class Optimizer(Pytree, abc.ABC):
+    """An optimizer: `init` makes a state that holds the parameters, and `update` the next one.
+
+    This is the interface of `learned_optimization` (Metz et al. 2022). Subclass it directly to
+    own the state and the whole update. `UpdateRule` and `Wrapper` take less code.
+    """
+
+    @abc.abstractmethod
+    def init(
+        self,
+        params: Tree,
+        model_state: Tree = None,
+        num_steps: int | jax.Array | None = None,
+        key: chex.PRNGKey | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The first state, for a run of `num_steps` calls of `update`."""
+
+    @abc.abstractmethod
+    def update(
+        self,
+        opt_state: Any,
+        grad: Tree,
+        model_state: Tree = None,
+        key: chex.PRNGKey | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The state after one gradient. Without `model_state`, the stored one is kept."""
+
+    def get_params(self, state: Any) -> Tree:
+        """The parameters to take the next gradient at."""
+        return state.params
+
+    def get_state(self, state: Any) -> Tree:
+        """The model's own state, such as batch statistics."""
+        return state.state
+
+    def get_params_state(self, state: Any) -> tuple[Tree, Tree]:
+        """The parameters and the model's state."""
+        return self.get_params(state), self.get_state(state)
+
+    def set_params(self, state: Any, params: Tree) -> Any:
+        """A state whose next update starts from `params`."""
+        return state.replace(params=params)
+
+    def eval_params(self, state: Any) -> Tree:
+        """The parameters to evaluate: their average where one is kept."""
+        return self.get_params(state)
+
+    def metrics(self, state: Any) -> dict[str, jax.Array]:
+        """Scalars to log. It works under `jit`."""
+        return {"step": state.iteration} if hasattr(state, "iteration") else {}
+
+    @property
+    def name(self) -> str:
+        """`<Class>_<argument><value>_...`, the same in every process."""
+        return spell_name(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed, which continues from the same state."""
+        return component.replace(self, changes)
+
+
+def _optimizer(value: Any) -> Optimizer:
+    if hasattr(value, "init") and hasattr(value, "update") and isinstance(value, tuple):
+        raise TypeError("Put an optax transformation in OptaxOptimizer(...).")
+    return arguments.instance_of(Optimizer, "").convert(value)
+
+
+OPTIMIZER = arguments.Check("an Optimizer", _optimizer)
+Contained: TypeAlias = Annotated[Optimizer, OPTIMIZER]

@@ -1,0 +1,138 @@
+"""Learning rates: numbers, schedules and bare functions of the step."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base import arguments
+from learned_opt_base.arguments import Fraction, NonNegative, Scalar
+from learned_opt_base.component import Component
+from learned_opt_base.numerics import divide
+from learned_opt_base.pytree import is_traced
+
+Steps: TypeAlias = Annotated[int | jax.Array, arguments.integer(0, traceable=True)]
+
+
+class Schedule(Component):
+    """A rate `peak * shape * min(1, t / warmup) * clip((total - t) / cooldown, 0, 1)`.
+
+    A subclass gives `shape`. A warm-up or cool-down of length 0 is left out.
+
+    Args:
+        peak: The value at the end of the warm-up.
+        warmup_steps: Real steps over which the rate rises linearly from 0.
+        cooldown_steps: The last real steps, over which it falls linearly to 0.
+        total_steps: The length of the run. Without it, the `num_steps` given to `init`.
+        warmup_fraction: The warm-up as a share of the total, in place of `warmup_steps`.
+        cooldown_fraction: The same for `cooldown_steps`.
+    """
+
+    peak: NonNegative
+    _: dataclasses.KW_ONLY
+    warmup_steps: Steps = 0
+    cooldown_steps: Steps = 0
+    total_steps: Steps | None = None
+    warmup_fraction: Fraction | None = None
+    cooldown_fraction: Fraction | None = None
+
+    @abc.abstractmethod
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        """Hook: the curve as a share of the peak, before the warm-up and the cool-down."""
+
+    def progress(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> jax.Array:
+        """0 up to the end of the warm-up, then rising to 1 at the total."""
+        return jnp.clip((step - warmup) / jnp.maximum(self._needed(total) - warmup, 1), 0, 1)
+
+    def __call__(self, step: Any, num_steps: Any = None) -> jax.Array:
+        return self.peak * self.relative(step, num_steps)
+
+    def relative(self, step: Any, num_steps: Any = None) -> jax.Array:
+        """The value as a share of the peak."""
+        step = jnp.asarray(step, float)
+        total = num_steps if self.total_steps is None else self.total_steps
+        warmup, cooldown = self._length("warmup", total), self._length("cooldown", total)
+        value = self.shape(step, warmup, total) * _ramp(step, warmup)
+        if is_traced(cooldown) or cooldown:
+            value *= _ramp(self._needed(total) - step, cooldown)
+        return value
+
+    def validate(self) -> None:
+        for phase in ("warmup", "cooldown"):
+            steps = getattr(self, f"{phase}_steps")
+            if getattr(self, f"{phase}_fraction") is not None and (is_traced(steps) or steps):
+                raise ValueError(
+                    f"{type(self).__name__}: give {phase}_steps or {phase}_fraction, not both"
+                )
+            if self.total_steps is not None:
+                self._length(phase, self.total_steps)
+
+    def _length(self, phase: str, total: Any) -> Any:
+        if (fraction := getattr(self, f"{phase}_fraction")) is not None:
+            return fraction * self._needed(total)
+        steps = getattr(self, f"{phase}_steps")
+        if isinstance(steps, int) and isinstance(total, int) and steps > total:
+            raise ValueError(
+                f"{type(self).__name__}: {phase}_steps must be at most the total of {total} "
+                f"real steps, got {steps}"
+            )
+        return steps
+
+    def _needed(self, total: Any) -> Any:
+        if total is None:
+            raise ValueError(
+                f"{type(self).__name__} needs the length of the run: pass num_steps to init, "
+                "or give the schedule total_steps"
+            )
+        return total
+
+
+def _ramp(position: jax.Array, length: Scalar) -> jax.Array:
+    return jnp.where(length == 0, 1.0, jnp.clip(divide(position, length), 0, 1))
+
+
+def _learning_rate(value: Any) -> Any:
+    arguments.refuse_class(value)
+    return value if callable(value) else arguments.NON_NEGATIVE.convert(value)
+
+
+LEARNING_RATE = arguments.Check(
+    "a finite number >= 0, a Schedule or a function of the step", _learning_rate
+)
+AnyRate: TypeAlias = Scalar | Schedule | Callable[[Any], Any]
+LearningRate: TypeAlias = Annotated[AnyRate, LEARNING_RATE]
+
+
+class Rate(NamedTuple):
+    """The learning rate of one leaf's step, and the clock that it was read from.
+
+    Attributes:
+        value: The rate, or None if the optimizer keeps it to itself.
+        relative: The rate as a share of its peak, or None if it is a bare function.
+        iteration: The real steps that the leaf has taken.
+        num_steps: The real steps that it will take in all, or None.
+    """
+
+    value: Any
+    relative: Any
+    iteration: Any
+    num_steps: Any
+
+
+def read_rate(learning_rate: AnyRate, iteration: Any, num_steps: Any) -> Rate:
+    """Evaluates a number, a schedule or a function of the step."""
+    if isinstance(learning_rate, Schedule):
+        relative = learning_rate.relative(iteration, num_steps)
+        return Rate(learning_rate.peak * relative, relative, iteration, num_steps)
+    if callable(learning_rate):
+        return Rate(learning_rate(iteration), None, iteration, num_steps)
+    return Rate(learning_rate, 1.0, iteration, num_steps)
+
+
+def check_total(learning_rate: AnyRate, num_steps: Any) -> None:
+    """Raises now what a schedule would raise about the length of the run at its first step."""
+    if isinstance(learning_rate, Schedule):
+        jax.eval_shape(lambda: learning_rate.relative(0, num_steps))

@@ -1,0 +1,47 @@
+"""Tells the compiler to shard one array as it does another.
+
+A traced array does not show its sharding along Auto axes, so no constraint can name it. Shardy's
+sharding groups need no name. jax exposed them as `shard_alike` until 0.10, with one group for all
+pairs of the same shape.
+"""
+
+from itertools import count
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import ad, batching, mlir
+
+_TIE = Primitive("tie_sharding")
+
+
+def tie(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, sharded as `other`, which has the same shape."""
+    return _TIE.bind(x, other)
+
+
+def _lower(ctx: Any, x: Any, other: Any) -> list[Any]:
+    if jax.config.values.get("jax_use_shardy_partitioner", True):
+        # Numbered within the program, so that it is the same in every process and cache.
+        group = next(ctx.module_context.cached_primitive_lowerings.setdefault(_TIE, count()))
+        for member in (x, other):
+            sdy.sharding_group(member, group)
+    return [x]
+
+
+def _batch(axis_data: Any, arrays: Any, axes: Any) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return tie(*arrays), None
+    stacks = (
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)
+    )
+    return tie(*jnp.broadcast_arrays(*stacks)), 0
+
+
+_TIE.def_impl(lambda x, other: jax.device_put(x, other.sharding))
+_TIE.def_abstract_eval(lambda x, other: x)
+ad.defjvp(_TIE, lambda tangent, x, other: tangent, None)
+batching.fancy_primitive_batchers[_TIE] = _batch
+mlir.register_lowering(_TIE, _lower, cacheable=False)

@@ -1,0 +1,84 @@
+"""What you instantiate: rules, wrappers, schedules, selectors and recipes."""
+
+from learned_opt_base import OptionalPattern, Schedule, Weights
+from optimizers.adafactor import Adafactor, AdafactorSlots
+from optimizers.adam import Adam, AdamSlots
+from optimizers.bf16_adam import BF16Adam
+from optimizers.lion import Lion, LionSlots
+from optimizers.muon import Muon, MuonSlots
+from optimizers.optax_optimizer import OptaxOptimizer
+from optimizers.recipes.big_vision import from_big_vision
+from optimizers.recipes.merlot_reserve import from_merlot_reserve
+from optimizers.rmsprop import RMSProp, RMSPropSlots
+from optimizers.schedules import Constant, Cosine, Linear, Rsqrt, Stair
+from optimizers.sgd import SGD
+from optimizers.sgdm import SGDM, SGDMSlots
+from optimizers.shampoo import Shampoo, ShampooSlots
+from optimizers.soap import SOAP, SOAPSlots
+from optimizers.wrappers.accumulate import Accumulate, AccumulateSlots
+from optimizers.wrappers.agc import AGC
+from optimizers.wrappers.freeze import Freeze
+from optimizers.wrappers.global_norm_clip import GlobalNormClip, GlobalNormClipSlots
+from optimizers.wrappers.gradient_clip import GradientClip, GradientClipOptimizer
+from optimizers.wrappers.grafted import Grafted, GraftedOptimizer
+from optimizers.wrappers.param_ema import ParamEMA, ParamEMASlots
+from optimizers.wrappers.partition import Partition
+from optimizers.wrappers.per_example_clip import PerExampleClip
+from optimizers.wrappers.scale_rate import ScaleRate
+from optimizers.wrappers.schedule_free import ScheduleFree, ScheduleFreeSlots
+from optimizers.wrappers.skip_non_finite import SkipNonFinite, SkipNonFiniteSlots
+from optimizers.wrappers.stacked import Stacked
+from optimizers.wrappers.weight_decay import WeightDecay
+
+__all__ = [
+    "AGC",
+    "SGD",
+    "SGDM",
+    "SOAP",
+    "Accumulate",
+    "AccumulateSlots",
+    "Adafactor",
+    "AdafactorSlots",
+    "Adam",
+    "AdamSlots",
+    "BF16Adam",
+    "Constant",
+    "Cosine",
+    "Freeze",
+    "GlobalNormClip",
+    "GlobalNormClipSlots",
+    "GradientClip",
+    "GradientClipOptimizer",
+    "Grafted",
+    "GraftedOptimizer",
+    "Linear",
+    "Lion",
+    "LionSlots",
+    "Muon",
+    "MuonSlots",
+    "OptaxOptimizer",
+    "OptionalPattern",
+    "ParamEMA",
+    "ParamEMASlots",
+    "Partition",
+    "PerExampleClip",
+    "RMSProp",
+    "RMSPropSlots",
+    "Rsqrt",
+    "SGDMSlots",
+    "SOAPSlots",
+    "ScaleRate",
+    "Schedule",
+    "ScheduleFree",
+    "ScheduleFreeSlots",
+    "Shampoo",
+    "ShampooSlots",
+    "SkipNonFinite",
+    "SkipNonFiniteSlots",
+    "Stacked",
+    "Stair",
+    "WeightDecay",
+    "Weights",
+    "from_big_vision",
+    "from_merlot_reserve",
+]

@@ -1,0 +1,116 @@
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from learned_opt_base import Context, LearningRate, MomentDtype, Tree, UpdateRule, zero_moments
+from learned_opt_base.arguments import (
+    Count,
+    Decay,
+    Flag,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Scalar,
+)
+from learned_opt_base.component import builtin
+from learned_opt_base.numerics import clip_factor, divide, norm, sqrt, sum_of_squares
+
+Moments = tuple[jax.Array, ...]
+
+
+class AdafactorSlots(struct.PyTreeNode):
+    """For each leaf the second moment, as `(row, column)` or `(full,)`; the momentum or None."""
+
+    second_moment: Tree
+    momentum: Tree
+
+
+@builtin
+class Adafactor(UpdateRule):
+    """Adafactor (Shazeer and Stern 2018), with the defaults of Zhai et al. (2022).
+
+    It keeps a large matrix's second moment as its means over rows and over columns.
+
+        b = min(beta2_cap, 1 - (max(t - decay_offset, 0) + 1)**-decay_rate)
+        r = b * r + (1 - b) * mean(g**2 + epsilon, largest axis)
+        c = b * c + (1 - b) * mean(g**2 + epsilon, second largest axis)
+        u = g / sqrt(r * c / mean(r))
+        m = momentum * m + (1 - momentum) * u
+        p -= learning_rate * m
+
+    Args:
+        learning_rate: A number, a `Schedule` or a function of the step.
+        min_dim_size_to_factor: A leaf whose second largest axis is shorter keeps a full moment.
+        decay_rate: How fast `b` approaches 1.
+        decay_offset: The step at which it starts to.
+        beta2_cap: The largest `b`.
+        clipping_threshold: If not None, the largest root mean square of each leaf's `u`.
+        momentum: The decay of `m`. None keeps no `m`, and steps along `u`.
+        moment_dtype: What `m` is stored in: "float32", "bfloat16" or "int8".
+        epsilon: Added to the squared gradient.
+        multiply_by_parameter_scale: Whether `u` is multiplied by `max(rms(p), 1e-3)`.
+    """
+
+    learning_rate: LearningRate = 0.01
+    min_dim_size_to_factor: PositiveCount = 32
+    decay_rate: NonNegative = 0.8
+    decay_offset: Count = 0
+    beta2_cap: Fraction = 0.999
+    clipping_threshold: Positive | None = None
+    momentum: Decay | None = 0.9
+    moment_dtype: MomentDtype = "bfloat16"
+    epsilon: NonNegative = 1e-30
+    multiply_by_parameter_scale: Flag = False
+
+    def _factored_axes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The largest axis and the second largest, or none."""
+        axes = sorted(range(len(shape)), key=shape.__getitem__)[::-1][:2]
+        return tuple(axes) if axes[1:] and shape[axes[1]] >= self.min_dim_size_to_factor else ()
+
+    def init_slots(self, params: Tree, ctx: Context) -> AdafactorSlots:
+        def zeros(p: jax.Array) -> Moments:
+            shapes = [(*p.shape[:a], 1, *p.shape[a + 1 :]) for a in self._factored_axes(p.shape)]
+            return tuple(jnp.zeros(shape, p.dtype) for shape in shapes) or (jnp.zeros_like(p),)
+
+        momentum = None if self.momentum is None else zero_moments(params, self.moment_dtype)
+        return AdafactorSlots(ctx.map_leaves(zeros, params), momentum)
+
+    def _normalize(
+        self, g: jax.Array, moments: Moments, p: jax.Array, b: Scalar
+    ) -> tuple[jax.Array, Moments]:
+        if axes := self._factored_axes(g.shape):
+            # An array that two passes share becomes a temporary. A factor of 2 keeps them apart.
+            sums = sum_of_squares(g, axes[:1]), ((g + g) * g).sum(axes[1], keepdims=True) / 2
+            r, c = moments = tuple(
+                b * v + (1 - b) * (total / g.shape[axis] + self.epsilon)
+                for v, total, axis in zip(moments, sums, axes)
+            )
+            # In this order nothing underflows where a row or a column is zero.
+            rows = divide(sqrt(r.mean(axes[1], keepdims=True)), sqrt(r))
+            columns = divide(1.0, sqrt(c))
+            u = g * rows * columns
+            length = 2 * norm(norm(g * (columns / 2), axes[:1]) * rows)
+        else:
+            moments = (b * moments[0] + (1 - b) * (g * g + self.epsilon),)
+            u = divide(g, sqrt(moments[0]))
+            length = norm(u)
+        if self.clipping_threshold is not None:
+            u *= clip_factor(length / g.size**0.5, self.clipping_threshold)
+        if self.multiply_by_parameter_scale:
+            u *= jnp.maximum(norm(p) / p.size**0.5, 1e-3)
+        return u, moments
+
+    def direction(
+        self, slots: AdafactorSlots, grad: Tree, params: Tree, ctx: Context
+    ) -> tuple[Tree, AdafactorSlots]:
+        t = jnp.maximum(ctx.iteration - self.decay_offset, 0) + 1.0
+        b = jnp.minimum(self.beta2_cap, 1 - t**-self.decay_rate)
+        results = ctx.map_leaves(
+            lambda g, v, p: self._normalize(g, v, p, b), grad, slots.second_moment, params
+        )
+        u, second_moment = ctx.unzip(results, 2)
+        if (b1 := self.momentum) is None:
+            return u, AdafactorSlots(second_moment, None)
+        m = ctx.update_slots(lambda m, u: b1 * m + (1 - b1) * u, slots.momentum, u)
+        return m, AdafactorSlots(second_moment, m)

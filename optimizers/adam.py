@@ -1,0 +1,71 @@
+from typing import Annotated
+
+import jax
+from flax import struct
+
+from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
+from learned_opt_base.arguments import Decay, Flag, NonNegative, either, pair
+from learned_opt_base.component import builtin
+from learned_opt_base.numerics import nonzero, sqrt
+from learned_opt_base.storage import MOMENT_DTYPE, AnyDtype
+
+
+class AdamSlots(struct.PyTreeNode):
+    """The averages of the gradient and of its square."""
+
+    first_moment: Tree
+    second_moment: Tree
+
+
+class AdamRule(UpdateRule):
+    """The arithmetic of `Adam`, however its moments are stored."""
+
+    learning_rate: LearningRate = 1e-3
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+    epsilon: NonNegative = 1e-8
+    epsilon_root: NonNegative = 0.0
+    bias_correction: Flag = True
+
+    def direction(
+        self, slots: AdamSlots, grad: Tree, params: Tree, ctx: Context
+    ) -> tuple[Tree, AdamSlots]:
+        b1, b2, t = self.beta1, self.beta2, ctx.iteration + 1.0
+        m = ctx.update_slots(lambda m, g: b1 * m + (1 - b1) * g, slots.first_moment, grad)
+        v = ctx.update_slots(lambda v, g: b2 * v + (1 - b2) * g * g, slots.second_moment, grad)
+        debias1, debias2 = (1 / (1 - b**t) if self.bias_correction else 1 for b in (b1, b2))
+
+        def normalize(m: jax.Array, v: jax.Array) -> jax.Array:
+            return m * debias1 / (sqrt(v * debias2 + self.epsilon_root) + nonzero(self.epsilon, v))
+
+        return ctx.map_leaves(normalize, m, v), AdamSlots(m, v)
+
+
+_MOMENT_DTYPES = either(MOMENT_DTYPE, pair(MOMENT_DTYPE, MOMENT_DTYPE, "a pair of those"))
+
+
+@builtin
+class Adam(AdamRule):
+    """Adam (Kingma and Ba 2015). `WeightDecay(Adam(), ...)` is AdamW.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        p -= learning_rate * m / (sqrt(v + epsilon_root) + epsilon)
+
+    Args:
+        learning_rate: A number, a `Schedule` or a function of the step.
+        beta1: The decay of `m`.
+        beta2: The decay of `v`.
+        epsilon: Added to the root.
+        epsilon_root: Added under the root.
+        bias_correction: Whether the `t`-th step divides `m` and `v` by `1 - beta**t`.
+        moment_dtype: What the moments are stored in: "float32", "bfloat16" or "int8", or a pair
+            for `m` and `v`.
+    """
+
+    moment_dtype: Annotated[AnyDtype | tuple[AnyDtype, AnyDtype], _MOMENT_DTYPES] = None
+
+    def init_slots(self, params: Tree, ctx: Context) -> AdamSlots:
+        dtypes = self.moment_dtype
+        first, second = dtypes if isinstance(dtypes, tuple) else (dtypes, dtypes)
+        return AdamSlots(zero_moments(params, first), zero_moments(params, second, signed=False))

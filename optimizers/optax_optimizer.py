@@ -1,0 +1,59 @@
+from typing import Annotated, Any
+
+import optax
+
+from learned_opt_base import Context, StepRule, Tree
+from learned_opt_base.arguments import Check
+from learned_opt_base.component import builtin
+from learned_opt_base.optax_bridge import on_all_params
+from learned_opt_base.sharding import on_mesh_of
+
+
+def _transformation(value: Any) -> optax.GradientTransformation:
+    if hasattr(value, "__name__") and callable(value):
+        raise TypeError(f"Call it: {value.__name__}(...), or @optax.{value.__name__}() in gin.")
+    if not isinstance(value, optax.GradientTransformation):
+        raise TypeError
+    return value
+
+
+Transformation = Annotated[
+    optax.GradientTransformation, Check("an optax transformation", _transformation)
+]
+
+
+def run_optax(
+    tx: optax.GradientTransformation, state: Tree, grad: Tree, params: Tree, ctx: Context
+) -> tuple[Tree, Tree]:
+    """`tx.update` with the extra keywords, and those that optax names otherwise or needs twice."""
+    kwargs = dict(ctx.kwargs)
+    if "loss" in kwargs:
+        kwargs.setdefault("value", kwargs.pop("loss"))
+    if "value_fn" in kwargs:
+        kwargs["value_fn"] = on_all_params(kwargs["value_fn"], ctx)
+        kwargs["grad"] = grad
+    return optax.with_extra_args_support(tx).update(grad, state, params, **kwargs)
+
+
+@builtin
+class OptaxOptimizer(StepRule):
+    """Any optax transformation whose updates are added to the parameters, as an optimizer.
+
+    Extra keywords of `update` reach it, with `loss` as `value`. Its rate is its own: wrappers and
+    `metrics` do not see it.
+
+    Args:
+        tx: The transformation, such as `optax.adamw(1e-3)`.
+    """
+
+    tx: Transformation
+
+    def init_slots(self, params: Tree, ctx: Context) -> Tree:
+        with on_mesh_of(params):
+            return self.tx.init(params)
+
+    def compute_step(
+        self, slots: Tree, grad: Tree, params: Tree, ctx: Context
+    ) -> tuple[Tree, Tree]:
+        updates, slots = run_optax(self.tx, slots, grad, params, ctx)
+        return ctx.map_whole(lambda update: -update, updates), slots

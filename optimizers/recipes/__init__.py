@@ -1,0 +1,1 @@
+"""Readers of other projects' configs. Each returns an ordinary nested optimizer."""

@@ -1,0 +1,117 @@
+"""The shapes of learning-rate schedules. `Schedule` adds the peak, warm-up and cool-down."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base import Schedule
+from learned_opt_base.arguments import (
+    NON_NEGATIVE,
+    NonNegative,
+    Positive,
+    Scalar,
+    integer,
+    sequence,
+)
+from learned_opt_base.component import builtin
+
+
+@builtin
+class Constant(Schedule):
+    """`shape = 1`. With a warm-up and a cool-down, this is warm-up, stable, decay (Hu et al. 2024).
+
+    It takes the arguments of `Schedule`.
+    """
+
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        return 1.0
+
+
+@builtin
+class Linear(Schedule):
+    """`shape = final_scale + (1 - final_scale) * (1 - x)**power`, `x` the progress after warm-up.
+
+    Args:
+        final_scale: The share of the peak that is left at the total.
+        power: The exponent. The other arguments are those of `Schedule`.
+    """
+
+    _: dataclasses.KW_ONLY
+    final_scale: NonNegative = 0.0
+    power: NonNegative = 1.0
+
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        left = 1 - self.progress(step, warmup, total)
+        # A root has no finite derivative at 0.
+        left = jnp.where(left > 0, left, jax.lax.stop_gradient(left))
+        return self.final_scale + (1 - self.final_scale) * left**self.power
+
+
+@builtin
+class Cosine(Schedule):
+    """Half a cosine over the progress `x` after warm-up (Loshchilov and Hutter 2017).
+
+        shape = final_scale + (1 - final_scale) * (1 + cos(pi * x)) / 2
+
+    Args:
+        final_scale: The share of the peak that is left at the total. The other arguments are
+            those of `Schedule`.
+    """
+
+    _: dataclasses.KW_ONLY
+    final_scale: NonNegative = 0.0
+
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        cosine = jnp.cos(jnp.pi * self.progress(step, warmup, total))
+        return self.final_scale + (1 - self.final_scale) * (1 + cosine) / 2
+
+
+@builtin
+class Rsqrt(Schedule):
+    """The inverse square root, which needs no total (Zhai et al. 2022).
+
+        shape = 1 / sqrt(1 + (max(t - warmup, 0) + shift) / timescale)
+
+    Args:
+        timescale: The steps after which the rate is down to `1 / sqrt(2)` of the peak.
+        shift: Steps to count as already taken. The other arguments are those of `Schedule`.
+    """
+
+    _: dataclasses.KW_ONLY
+    timescale: Positive = 10_000
+    shift: NonNegative = 0
+
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        return 1 / jnp.sqrt(1 + (jnp.maximum(step - warmup, 0) + self.shift) / self.timescale)
+
+
+@builtin
+class Stair(Schedule):
+    """`shape` is 1, and then `mults[i]` from `steps[i]` on.
+
+    Args:
+        steps: The real steps at which the rate changes, in rising order.
+        mults: The share of the peak from each of them on. The other arguments are those of
+            `Schedule`.
+    """
+
+    _: dataclasses.KW_ONLY
+    steps: Annotated[Sequence[int], sequence(integer(0))] = ()
+    mults: Annotated[Sequence[Scalar], sequence(NON_NEGATIVE)] = ()
+
+    def validate(self) -> None:
+        if len(self.steps) != len(self.mults):
+            raise ValueError(
+                f"Stair: steps and mults must have one length, got {self.steps} and {self.mults}"
+            )
+        if list(self.steps) != sorted(self.steps):
+            raise ValueError(f"Stair: steps must be in rising order, got {self.steps}")
+
+    def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
+        shape: Scalar = 1.0
+        for start, mult in zip(self.steps, self.mults):
+            shape = jnp.where(step >= start, mult, shape)
+        return shape

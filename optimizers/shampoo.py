@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
+from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
+from learned_opt_base.component import builtin
+from learned_opt_base.numerics import branch
+from optimizers import kronecker
+from optimizers.kronecker import PRECISION, Factors
+from optimizers.sgdm import apply_momentum
+
+
+class ShampooSlots(struct.PyTreeNode):
+    """The momentum, and for each axis of each leaf the statistics and their inverse root."""
+
+    momentum: Tree
+    statistics: Tree
+    roots: Tree
+
+
+@builtin
+class Shampoo(UpdateRule):
+    """Shampoo (Gupta et al. 2018), with the practice of Anil et al. (2020). For a matrix:
+
+        L = beta2 * L + (1 - beta2) * g @ g.T
+        R = beta2 * R + (1 - beta2) * g.T @ g
+        m = momentum * m + g
+        p -= learning_rate * (L + epsilon * I)**(-1/4) @ m @ (R + epsilon * I)**(-1/4)
+
+    With `k` preconditioned axes the exponent is `-1 / (2 * k)`. The length of the step is best
+    taken from another optimizer: `Grafted(Adam(rate), Shampoo(), per_leaf=True)`.
+
+    Args:
+        learning_rate: A number, a `Schedule` or a function of the step.
+        momentum: The decay of the sum `m`.
+        beta2: The decay of the statistics.
+        epsilon: Added to their eigenvalues.
+        precondition_every: The roots are computed at the first step, and then this many apart.
+        max_dim: Longer axes are not preconditioned.
+    """
+
+    learning_rate: LearningRate = 1e-3
+    momentum: Decay = 0.9
+    beta2: Decay = 0.99
+    epsilon: NonNegative = 1e-12
+    precondition_every: PositiveCount = 10
+    max_dim: PositiveCount = 4096
+
+    def init_slots(self, params: Tree, ctx: Context) -> ShampooSlots:
+        zeros = ctx.map_leaves(lambda p: kronecker.zero_factors(p, self.max_dim), params)
+        return ShampooSlots(zero_moments(params), zeros, zeros)
+
+    def direction(
+        self, slots: ShampooSlots, grad: Tree, params: Tree, ctx: Context
+    ) -> tuple[Tree, ShampooSlots]:
+        grad = ctx.map_leaves(kronecker.zero_if_overflowing, grad)
+        m, _ = apply_momentum(slots.momentum, grad, self.momentum, False, ctx)
+        statistics = ctx.map_leaves(
+            lambda s, g: kronecker.average_statistics(s, g, self.beta2), slots.statistics, grad
+        )
+        roots = branch(
+            ctx.iteration % self.precondition_every == 0,
+            lambda: ctx.map_leaves(self._inverse_roots, statistics),
+            lambda: slots.roots,
+        )
+        return ctx.map_leaves(kronecker.multiply, m, roots), ShampooSlots(m, statistics, roots)
+
+    def _inverse_roots(self, statistics: Factors) -> Factors:
+        def inverse_root(statistic: jax.Array) -> jax.Array:
+            vectors = kronecker.eigenvectors(statistic)
+            values = jnp.sum(vectors * jnp.matmul(statistic, vectors, precision=PRECISION), axis=0)
+            # Eigenvalues below the rounding error belong to directions that no gradient has had.
+            # They take the smallest true one, or the next gradient would be blown up along them.
+            is_true = values > 8 * jnp.finfo(values.dtype).eps * values.max()
+            smallest = jnp.where(is_true.any(), jnp.where(is_true, values, jnp.inf).min(), 1)
+            values = jnp.where(is_true, values, smallest) + self.epsilon
+            gains = values ** (-0.5 / len(jax.tree.leaves(statistics)))
+            return jnp.matmul(vectors * gains, vectors.T, precision=PRECISION).astype(vectors.dtype)
+
+        return jax.tree.map(inverse_root, statistics)

@@ -1,0 +1,1 @@
+"""Optimizers that contain others. `optimizers` exports them all."""

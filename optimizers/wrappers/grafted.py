@@ -1,0 +1,56 @@
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base import Context, Group, Optimizer, Tree
+from learned_opt_base.adapter import composable
+from learned_opt_base.arguments import Flag
+from learned_opt_base.component import builtin, gin_alias
+from learned_opt_base.numerics import divide, global_norm, norm, scale
+from learned_opt_base.optimizer import Contained
+from learned_opt_base.schedule import AnyRate
+from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
+
+
+def _ratio(wanted: jax.Array, length: jax.Array) -> jax.Array:
+    """0 where a norm overflowed."""
+    return divide(jnp.where(jnp.isinf(wanted), 0, wanted), length)
+
+
+@builtin
+@gin_alias("GraftedOptimizer")
+class Grafted(Group):
+    """One optimizer's direction at another's step length (Agarwal et al. 2020).
+
+        step = direction_step * norm(magnitude_step) / norm(direction_step)
+
+    Both see the same gradient and parameters. A zero direction gives a zero step.
+
+    Args:
+        magnitude_opt: Gives the length, and the rate that `metrics` and `WeightDecay` see.
+        direction_opt: Gives the direction.
+        per_leaf: Whether the norms are each leaf's own, or taken over all leaves.
+    """
+
+    magnitude_opt: Contained
+    direction_opt: Contained
+    per_leaf: Flag = False
+
+    def validate(self) -> None:
+        warn_if_schedule_free_inside(self)
+
+    def members(self) -> Sequence[Optimizer]:
+        return self.magnitude_opt, self.direction_opt
+
+    def combine(self, steps: Sequence[Tree], params: Tree, ctx: Context) -> Tree:
+        magnitude, direction = steps
+        if self.per_leaf:
+            return ctx.map_leaves(lambda m, d: d * _ratio(norm(m), norm(d)), magnitude, direction)
+        return scale(direction, _ratio(global_norm(magnitude), global_norm(direction)))
+
+    def learning_rates(self) -> list[AnyRate | None]:
+        return composable(self.magnitude_opt).learning_rates()
+
+
+GraftedOptimizer = Grafted

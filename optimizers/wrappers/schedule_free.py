@@ -1,0 +1,78 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from learned_opt_base import Context, Optimizer, Rate, Tree, Wrapper, zero_moments
+from learned_opt_base.arguments import Fraction
+from learned_opt_base.component import builtin
+from learned_opt_base.numerics import divide
+from learned_opt_base.pytree import walk
+
+
+class ScheduleFreeSlots(struct.PyTreeNode):
+    """For each leaf `z - x`, the largest rate so far, and the sum of the weights.
+
+    With the parameters, `z - x` gives both points. So `set_params` shifts both, and no step is
+    found by subtracting parameters.
+    """
+
+    gap: Tree
+    max_rate: Tree
+    weight_sum: Tree
+
+
+@builtin
+class ScheduleFree(Wrapper):
+    """Schedule-free learning (Defazio et al. 2024): averaging in place of a decaying rate.
+
+        z -= step                          # the step of `opt`, computed at p
+        x += (z - x) * w / sum(w)          # w: the square of the largest rate so far
+        p = beta * x + (1 - beta) * z
+
+    `z` and `x` start at `p`, and `eval_params` returns `x`.
+
+    Args:
+        opt: The optimizer, without momentum and with a warm-up: `Adam(Constant(...), beta1=0.0)`.
+            `WeightDecay`, `ScaleRate` and `Grafted` go in here too.
+        beta: Where between `z` and `x` the gradient is taken. It acts like momentum.
+    """
+
+    beta: Fraction = 0.9
+
+    def init_slots(self, params: Tree, ctx: Context) -> ScheduleFreeSlots:
+        zeros = ctx.map_leaves(lambda p: jnp.zeros((), p.dtype), params)
+        return ScheduleFreeSlots(zero_moments(params), zeros, zeros)
+
+    def transform_step(
+        self, step: Tree, slots: ScheduleFreeSlots, params: Tree, ctx: Context
+    ) -> tuple[Tree, ScheduleFreeSlots]:
+        results = ctx.map_leaves(
+            self._move, step, ctx.rates, slots.gap, slots.max_rate, slots.weight_sum
+        )
+        step, *new = ctx.unzip(results, 4)
+        return step, ScheduleFreeSlots(*new)
+
+    def _move(
+        self, step: jax.Array, rate: Rate, gap: jax.Array, max_rate: jax.Array, total: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        value = rate.relative if rate.value is None else rate.value
+        max_rate = jnp.maximum(max_rate, 1 if value is None else jnp.max(value))
+        total += max_rate**2
+        share = divide(max_rate**2, total)
+        x_move = share * (gap - step)
+        return (1 - self.beta) * step - self.beta * x_move, gap - step - x_move, max_rate, total
+
+    def averaged_params(self, slots: ScheduleFreeSlots, params: Tree, ctx: Context) -> Tree:
+        return ctx.map_leaves(lambda p, gap: p - (1 - self.beta) * gap, params, slots.gap)
+
+
+def warn_if_schedule_free_inside(rescaler: Optimizer) -> None:
+    """For a wrapper that rescales steps, which `z - x` would not learn of."""
+    if any(isinstance(node, ScheduleFree) for node in walk(rescaler)):
+        warnings.warn(
+            f"{type(rescaler).__name__} rescales the steps of a ScheduleFree inside it, so "
+            "eval_params will be off. Put ScheduleFree outside",
+            stacklevel=2,
+        )

@@ -1,0 +1,89 @@
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import jax
+
+from learned_opt_base import Context, Schedule, Tree, Weights, Wrapper
+from learned_opt_base.arguments import NON_NEGATIVE, NonNegative, Scalar, either, one_of, optional
+from learned_opt_base.component import builtin, unbound
+from learned_opt_base.selectors import SELECTOR, AnySelector, selector_pairs
+
+_Mask = Annotated[
+    AnySelector | Sequence[tuple[AnySelector, Scalar]] | None,
+    optional(either(SELECTOR, selector_pairs(NON_NEGATIVE))),
+]
+_Mode = Annotated[
+    Literal["decoupled", "independent", "l2"], one_of("decoupled", "independent", "l2")
+]
+
+
+@builtin
+class WeightDecay(Wrapper):
+    """Pulls the selected leaves toward zero. With `w = weight_decay * multiplier`:
+
+        "decoupled"     step += rate * w * p           # AdamW (Loshchilov and Hutter 2019)
+        "independent"   step += rate / peak * w * p    # follows the schedule, but not its peak
+        "l2"            g += w * p                     # before `opt` sees it
+
+    Args:
+        opt: The optimizer. Its rate includes the scales of any `ScaleRate` in it.
+        weight_decay: The coefficient.
+        mask: A selector, `(selector, multiplier)` pairs, or None for every leaf.
+        mode: One of the three above.
+    """
+
+    weight_decay: NonNegative
+    mask: _Mask = unbound(Weights)
+    mode: _Mode = "decoupled"
+
+    def validate(self) -> None:
+        rates = self.learning_rates()
+        if self.mode == "decoupled" and any(rate is None for rate in rates):
+            raise ValueError(
+                "WeightDecay: mode 'decoupled' needs the learning rate, which an optax optimizer "
+                "or one with its own update does not show. Use mode 'independent' or 'l2'"
+            )
+        is_bare = any(callable(rate) and not isinstance(rate, Schedule) for rate in rates)
+        if self.mode == "independent" and is_bare:
+            raise ValueError(
+                "WeightDecay: mode 'independent' needs the peak of the learning rate, which a bare "
+                "function does not show. Use a Schedule, or mode 'decoupled' or 'l2'"
+            )
+
+    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        return ctx.map_whole(
+            lambda t, w: t if w is None else t.replace(decays=(*t.decays, (w, self.mode))),
+            treatments,
+            self._coefficients(params, ctx),
+        )
+
+    def transform_grad(self, grad: Tree, params: Tree, ctx: Context) -> Tree:
+        if self.mode != "l2":
+            return grad
+        return ctx.map_whole(_add_decay, grad, params, self._coefficients(params, ctx))
+
+    def transform_step(
+        self, step: Tree, slots: None, params: Tree, ctx: Context
+    ) -> tuple[Tree, None]:
+        if self.mode == "l2":
+            return step, slots
+        rates = ctx.map_whole(
+            lambda r: r.value if self.mode == "decoupled" else r.relative, ctx.rates
+        )
+        return ctx.map_whole(
+            _add_decay, step, params, self._coefficients(params, ctx), rates
+        ), slots
+
+    def _coefficients(self, params: Tree, ctx: Context) -> Tree:
+        """`w` for each leaf, or None."""
+        if self.mask is None:
+            return ctx.map_whole(lambda _: self.weight_decay, params)
+        pairs: Any = self.mask if isinstance(self.mask, tuple) else [(self.mask, 1.0)]
+        return ctx.choose([(mask, self.weight_decay * mult) for mask, mult in pairs], params)
+
+
+def _add_decay(x: jax.Array, p: jax.Array, w: Scalar | None, rate: Scalar = 1.0) -> jax.Array:
+    return x if w is None else _add_scaled(x, p, w, rate)
+
+
+_add_scaled = jax.jit(lambda x, p, w, rate: x + (w * rate).astype(p.dtype) * p)
