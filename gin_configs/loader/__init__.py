@@ -1,0 +1,1 @@
+"""The steps of `gin_configs.load`. Start reading at `loading.py`."""
