@@ -1,0 +1,279 @@
+"""Times one update of each optimizer beside its optax equivalent, and prints Markdown tables.
+
+Both sides run in this process, interleaved, under `jit` with donation, on a GPT-shaped tree.
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optimizers as o
+from learned_opt_base import Optimizer, Tree
+
+RATE, DECAY = 1e-3, 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Two optimizers with the same arithmetic.
+
+    Attributes:
+        passes: How many times a call must read or write as many bytes as the parameters have.
+            None if arithmetic sets the time. Such a case is slow, and gets fewer rounds.
+        calls: The calls that make one full cycle.
+    """
+
+    ours: Optimizer
+    theirs: optax.GradientTransformation | optax.MultiSteps
+    passes: float | None
+    calls: int = 1
+
+
+def cases() -> dict[str, Case]:
+    def matrices(params: Tree) -> Tree:
+        return jax.tree.map(lambda p: p.ndim > 1, params)
+
+    def muon_axes(params: Tree) -> Tree:
+        hidden = optax.contrib.MuonDimensionNumbers()
+        return {
+            name: jax.tree.map(lambda p: hidden if p.ndim > 1 else None, group)
+            if name.startswith("layer")
+            else jax.tree.map(lambda p: None, group)
+            for name, group in params.items()
+        }
+
+    adamw = o.WeightDecay(o.Adam(RATE), DECAY)
+    their_adamw = optax.adamw(RATE, weight_decay=DECAY, mask=matrices)
+    clipped = o.GlobalNormClip(adamw)
+    their_clipped = optax.chain(optax.clip_by_global_norm(1.0), their_adamw)
+    adafactor = o.Adafactor(
+        RATE,
+        min_dim_size_to_factor=128,
+        beta2_cap=1.0,
+        clipping_threshold=1.0,
+        momentum=None,
+        multiply_by_parameter_scale=True,
+    )
+    their_agc = optax.chain(optax.adaptive_grad_clip(0.01), optax.sgd(RATE, 0.9))
+    return {
+        "SGD": Case(o.SGD(RATE), optax.sgd(RATE), 3),
+        "SGDM": Case(o.SGDM(RATE), optax.sgd(RATE, 0.9), 5),
+        "RMSProp": Case(o.RMSProp(RATE), optax.rmsprop(RATE), 5),
+        "AdamW": Case(adamw, their_adamw, 7),
+        "AGC(SGDM)": Case(o.AGC(o.SGDM(RATE)), their_agc, 5),
+        "Clipped AdamW": Case(clipped, their_clipped, 8),
+        "SkipNonFinite(clipped AdamW)": Case(
+            o.SkipNonFinite(clipped), optax.apply_if_finite(their_clipped, 10), 8
+        ),
+        "Accumulate(AdamW, 4)": Case(
+            o.Accumulate(adamw, 4), optax.MultiSteps(their_adamw, 4), (2 + 3 + 3 + 8) / 4, calls=4
+        ),
+        "Lion": Case(o.Lion(RATE), optax.lion(RATE, weight_decay=0.0), 5),
+        "Adafactor": Case(adafactor, optax.adafactor(RATE), 3),
+        "BF16Adam": Case(o.BF16Adam(RATE), optax.adam(RATE), 5),
+        "Muon": Case(
+            o.Muon(RATE), optax.contrib.muon(RATE, muon_weight_dimension_numbers=muon_axes), None
+        ),
+    }
+
+
+def gpt_tree(seed: int, layers: int, width: int = 512, vocabulary: int = 16_384) -> Tree:
+    rng = np.random.default_rng(seed)
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(0.02 * rng.standard_normal(shape, np.float32))
+
+    def dense(inputs: int, outputs: int) -> Tree:
+        return {"kernel": normal(inputs, outputs), "bias": normal(outputs)}
+
+    def layer_norm() -> Tree:
+        return {"scale": normal(width), "bias": normal(width)}
+
+    tree = {
+        f"layer_{index}": {
+            "norm_1": layer_norm(),
+            "qkv": dense(width, 3 * width),
+            "out": dense(width, width),
+            "norm_2": layer_norm(),
+            "up": dense(width, 4 * width),
+            "down": dense(4 * width, width),
+        }
+        for index in range(layers)
+    }
+    embed = {"tokens": normal(vocabulary, width), "positions": normal(1024, width)}
+    return tree | {"embed": embed, "norm": layer_norm()}
+
+
+def tree_bytes(tree: Tree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def sides(case: Case, params: Tree) -> list[tuple[Callable[..., Any], Tree]]:
+    """Our update and first state, and optax's. Each state includes the parameters."""
+
+    def their_update(state: Tree, grad: Tree) -> Tree:
+        updates, slots = case.theirs.update(grad, state[1], state[0])
+        return optax.apply_updates(state[0], updates), slots
+
+    their_state = jax.tree.map(jnp.copy, (params, case.theirs.init(params)))
+    return [
+        (lambda s, g: case.ours.update(s, g), case.ours.init(params)),
+        (their_update, their_state),
+    ]
+
+
+def stepper(update: Callable[..., Any], state: Tree, grad: Tree, calls: int) -> Callable[[], None]:
+    def run() -> None:
+        nonlocal state
+        for _ in range(calls):
+            state = update(state, grad)
+        jax.block_until_ready(state)
+
+    return run
+
+
+def interleave(runs: list[Callable[[], Any]], rounds: int) -> list[float]:
+    """The median seconds of each, after a round to warm up."""
+    times: list[list[float]] = [[] for _ in runs]
+    rng = np.random.default_rng(0)
+    for _ in range(rounds + 1):
+        # In a fixed order, each would always inherit the same state of the caches.
+        for index in rng.permutation(len(runs)):
+            start = time.perf_counter()
+            runs[index]()
+            times[index].append(time.perf_counter() - start)
+    return [statistics.median(samples[1:]) for samples in times]
+
+
+def figure(x: float) -> str:
+    return f"{x:,.0f}" if x >= 100 else f"{x:#.3g}"
+
+
+def compare(ours: float, theirs: float) -> str:
+    return f"{figure(ours)} / {figure(theirs)} | {ours / theirs:.2f}"
+
+
+def torch_stepper(params: Tree, grad: Tree, calls: int) -> Callable[[], None] | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    torch = importlib.import_module("torch")
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    weights = [torch.tensor(np.array(p), device=device) for p in jax.tree.leaves(params)]
+    for weight, g in zip(weights, jax.tree.leaves(grad)):
+        weight.grad = torch.tensor(np.array(g), device=device)
+    adamw = torch.optim.AdamW(weights, RATE, weight_decay=DECAY, fused=True)
+
+    def run() -> None:
+        for _ in range(calls):
+            adamw.step()
+        weights[-1].sum().item()  # Waits for the device.
+
+    return run
+
+
+def step_table(chosen: dict[str, Case], scale: int, rounds: int) -> None:
+    params, grad = (gpt_tree(seed, 6 * scale, vocabulary=16_384 * scale) for seed in (0, 1))
+    size = tree_bytes(params)
+    # An accelerator finishes one call in about the time it takes to wait for it.
+    repeats = 1 if jax.default_backend() == "cpu" else 20
+    add = jax.jit(lambda x, y: x + y, donate_argnums=0)
+    stream = stepper(add, jnp.ones(size // 4), jnp.ones(size // 4), repeats)
+
+    print(f"{size / 4e6:.1f} million weights. Pairs are ours / optax.\n")
+    print("| Optimizer | ms a call | Ratio | Limit, ms | Temporaries, % | State, bytes a weight |")
+    print("|---|---|---|---|---|---|")
+    for name, case in chosen.items():
+        runs, temporaries, state_bytes = [stream], [], []
+        for update, state in sides(case, params):
+            compiled = jax.jit(update, donate_argnums=0).lower(state, grad).compile()
+            memory: Any = compiled.memory_analysis()
+            temporaries.append(f"{100 * memory.temp_size_in_bytes / size:.1f}")
+            state_bytes.append(f"{4 * (tree_bytes(state) - size) / size:.2f}")
+            runs.append(stepper(compiled, state, grad, case.calls * repeats))
+        if name == "AdamW" and (fused := torch_stepper(params, grad, repeats)):
+            runs.append(fused)
+        three_passes, *seconds = (
+            t / repeats for t in interleave(runs, rounds if case.passes else rounds // 4 + 1)
+        )
+        ours, theirs, *torch_ms = (1e3 * t / case.calls for t in seconds)
+        limit = "" if case.passes is None else figure(1e3 * three_passes * case.passes / 3)
+        print(
+            f"| {name} | {compare(ours, theirs)} | {limit} | "
+            f"{' / '.join(temporaries)} | {' / '.join(state_bytes)} |",
+            flush=True,
+        )
+        for fused_ms in torch_ms:
+            print(f"| AdamW, against torch's fused | {compare(ours, fused_ms)} | {limit} | | |")
+    print(f"\nBandwidth: {3 * size / three_passes / 1e9:.0f} GB/s.\n")
+
+
+def small_tree(leaves: int) -> Tree:
+    shapes = [(64, 192), (192,), (64, 64), (64,), (64, 256), (256,), (256, 64), (64,)]
+    return {f"leaf_{i}": jnp.full(shapes[i % 8], 0.5, jnp.float32) for i in range(leaves)}
+
+
+def overhead_table(case: Case, rounds: int) -> None:
+    def afresh(work: Callable[[], Any]) -> None:
+        jax.clear_caches()
+        work()
+
+    def trace(update: Callable[..., Any], state: Tree, grad: Tree) -> Any:
+        return jax.jit(update, donate_argnums=0).trace(state, grad)
+
+    def row(name: str, runs: list[Callable[[], Any]], rounds: int, divisor: int = 1) -> None:
+        ours, theirs = (1e3 * t / divisor for t in interleave(runs, rounds))
+        print(f"| {name} | {compare(ours, theirs)} |", flush=True)
+
+    def cold(work: Callable[..., Any], leaves: int) -> list[Callable[[], Any]]:
+        tree = small_tree(leaves)
+        jobs = [functools.partial(work, update, state, tree) for update, state in sides(case, tree)]
+        return [functools.partial(afresh, job) for job in jobs]
+
+    print("| Clipped AdamW | ms, ours / optax | Ratio |\n|---|---|---|")
+    row("Tracing, 400 leaves", cold(trace, 400), 3)
+    row("Tracing and compiling, 400 leaves", cold(lambda *a: trace(*a).lower().compile(), 400), 2)
+    tree = small_tree(20)
+    eager = [stepper(update, state, tree, 10) for update, state in sides(case, tree)]
+    row("An update without `jit`, 20 leaves", eager, rounds, divisor=10)
+    for leaves in (200, 2000):
+        tree = small_tree(leaves)
+        inits = [case.ours.init, case.theirs.init]
+        row(f"`init`, {leaves:,} leaves", [functools.partial(f, tree) for f in inits], 3)
+        row(f"Tracing, {leaves:,} leaves", cold(trace, leaves), 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = cases()
+    parser.add_argument("--only", nargs="+", choices=[*everything, "overhead"], help="rows to run")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies layers and vocabulary")
+    parser.add_argument("--rounds", type=int, default=41, help="timed rounds of each row")
+    args = parser.parse_args()
+
+    device = jax.devices()[0]
+    hardware = (
+        f"{os.cpu_count()} {platform.machine()} cores"
+        if device.platform == "cpu"
+        else device.device_kind
+    )
+    print(f"{hardware}, jax {jax.__version__}, optax {optax.__version__}\n")
+    if chosen := {name: case for name, case in everything.items() if name in (args.only or [name])}:
+        step_table(chosen, args.scale, args.rounds)
+    if "overhead" in (args.only or ["overhead"]):
+        overhead_table(everything["Clipped AdamW"], args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Trains a byte-level transformer on the standard library's source, sharded over every device.
+
+python examples/train_lm.py --gin_file muon.gin --checkpoint_dir outputs/train_lm/checkpoint
+
+For several processes, give each the same flags and its own --process_id. A checkpoint can be
+resumed on any number of processes and devices.
+"""
+
+import argparse
+import contextlib
+import functools
+from typing import Any
+
+import byte_lm
+import cli
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from tqdm import trange
+
+from learned_opt_base import Optimizer, restore, save
+
+STEPS_BETWEEN_SAVES = 100
+VALIDATION_BATCHES = 16
+
+
+def parse_args() -> argparse.Namespace:
+    parser = cli.make_parser(__doc__, "train_lm")
+    cli.add_gin_flags(parser, "adamw.gin")
+    for flag, default, meaning in [
+        ("--steps", 500, "the length of the run"),
+        ("--width", 128, "the model's width"),
+        ("--layers", 2, "its depth"),
+        ("--context", 64, "bytes in a window"),
+        ("--batch", 32, "windows in a step, on all devices together"),
+        ("--replicas", 1, "copies of the state, each sharded over its share of the devices"),
+    ]:
+        help = f"{meaning} (default: %(default)s)"
+        parser.add_argument(flag, type=cli.positive_int, default=default, help=help)
+    parser.add_argument("--checkpoint_dir", help="save here, and resume when run again")
+    parser.add_argument("--stop_at", type=cli.positive_int, help="save and stop at this step")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    parser.add_argument("--num_processes", type=cli.positive_int)
+    parser.add_argument("--process_id", type=int)
+    args = parser.parse_args()
+    if args.stop_at and not args.checkpoint_dir:
+        parser.error("--stop_at needs --checkpoint_dir")
+    if len({flag is None for flag in (args.coordinator, args.num_processes, args.process_id)}) > 1:
+        parser.error("--coordinator, --num_processes and --process_id go together")
+    return args
+
+
+def make_mesh(replicas: int, batch: int) -> Mesh:
+    devices = jax.device_count()
+    if devices % replicas or batch % devices:
+        raise ValueError(
+            f"The {devices} devices must be a multiple of --replicas ({replicas}), "
+            f"and --batch ({batch}) a multiple of them"
+        )
+    shape = (replicas, devices // replicas)
+    return jax.make_mesh(shape, ("replica", "shard"), (AxisType.Auto, AxisType.Auto))
+
+
+def sharded_params(model: byte_lm.Transformer, mesh: Mesh) -> Any:
+    """Each parameter split along its first axis. `init` then splits the slots alike."""
+    if model.width % (shards := mesh.shape["shard"]) or 256 % shards:
+        raise ValueError(f"{shards} shards must divide --width ({model.width}) and the 256 bytes")
+    init = functools.partial(byte_lm.init_params, model, seed=0)
+    return jax.jit(init, out_shardings=NamedSharding(mesh, PartitionSpec("shard")))()
+
+
+def sharded_batch(windows: np.ndarray, step: int, size: int, mesh: Mesh) -> jax.Array:
+    batch = byte_lm.batch_at(windows, step, size)
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.make_array_from_callback(batch.shape, sharding, batch.__getitem__)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def train_step(
+    model: byte_lm.Transformer, opt: Optimizer, state: Any, batch: jax.Array
+) -> tuple[Any, jax.Array]:
+    loss, grad = jax.value_and_grad(byte_lm.loss, argnums=1)(model, opt.get_params(state), batch)
+    return opt.update(state, grad, loss=loss), loss
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def validation_loss(
+    model: byte_lm.Transformer, opt: Optimizer, state: Any, batch: jax.Array
+) -> jax.Array:
+    return byte_lm.loss(model, opt.eval_params(state), batch)
+
+
+def main() -> None:
+    args = parse_args()
+    if args.coordinator:
+        jax.distributed.initialize(
+            args.coordinator,
+            args.num_processes,
+            args.process_id,
+            coordinator_bind_address=args.coordinator,
+        )
+    is_first = jax.process_index() == 0
+    say = print if is_first else lambda _: None
+    opt = cli.load_optimizer(args)
+    say(f"Optimizer: {opt.name}")
+    model = byte_lm.Transformer(args.width, args.layers)
+
+    with cli.exit_on_bad_input():
+        args.output_dir.mkdir(parents=True, exist_ok=True)
+        mesh = make_mesh(args.replicas, args.batch)
+        training, held_out = (
+            byte_lm.shuffled_windows(text, args.context, seed=0) for text in byte_lm.load_text()
+        )
+        state = opt.init(sharded_params(model, mesh), num_steps=args.steps)
+        # Some mistakes show in `update`.
+        train_step.trace(model, opt, state, sharded_batch(training, 0, args.batch, mesh))
+        run: dict[str, Any] = {"state": state, "step": 0, "loss": np.zeros(args.steps)}
+        if args.checkpoint_dir:
+            with contextlib.suppress(FileNotFoundError):
+                run = restore(args.checkpoint_dir, run)
+                say(f"Resuming at step {run['step']}")
+    arrays = jax.tree.leaves(run["state"])
+    whole, local = sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
+    say(f"Mesh: {dict(mesh.shape)}. State: {whole:,} bytes, {local:,} on each device")
+
+    start, stop = int(run["step"]), min(args.stop_at or args.steps, args.steps)
+    progress = trange(
+        start, stop, initial=start, total=args.steps, unit="step", disable=not is_first
+    )
+    for step in progress:
+        batch = sharded_batch(training, step, args.batch, mesh)
+        run["state"], run["loss"][step] = train_step(model, opt, run["state"], batch)
+        run["step"] = step + 1
+        progress.set_postfix(loss=f"{run['loss'][step]:.4f}", refresh=False)
+        if args.checkpoint_dir and (run["step"] % STEPS_BETWEEN_SAVES == 0 or run["step"] == stop):
+            with cli.exit_on_bad_input():
+                save(args.checkpoint_dir, run)
+
+    batches = (sharded_batch(held_out, i, args.batch, mesh) for i in range(VALIDATION_BATCHES))
+    losses = [float(validation_loss(model, opt, run["state"], batch)) for batch in batches]
+    say(f"Validation loss at step {run['step']}: {np.mean(losses):.4f} nats a byte")
+    if is_first:
+        file = args.output_dir / "losses.txt"
+        np.savetxt(file, run["loss"][: run["step"]], "%.6f")
+        print(f"Training losses: {file}")
+
+
+if __name__ == "__main__":
+    main()
