@@ -1,0 +1,36 @@
+import os
+
+import gin
+import hypothesis
+import jax
+import pytest
+
+# Compiling takes most of the suite's time. `XLA_FLAGS= make test` keeps XLA's defaults.
+QUICK_COMPILING = [
+    "--xla_backend_optimization_level=1",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+
+jax.config.update("jax_num_cpu_devices", 8)
+# A GPU's default is TensorFloat-32, which no float32 reference would match.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _clean_gin():
+    yield
+    gin.clear_config()

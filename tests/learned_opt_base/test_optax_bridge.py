@@ -1,0 +1,173 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import optimizers as o
+from learned_opt_base import (
+    Optimizer,
+    StatelessState,
+    Wrapper,
+    find_states,
+    get_count,
+    to_optax,
+)
+from optimizers.adam import AdamSlots
+from tests.helpers import assert_close, assert_same, random_tree, run, state_bytes
+
+STEPS = 6
+NESTED = o.SkipNonFinite(
+    o.Accumulate(o.ParamEMA(o.Freeze(o.WeightDecay(o.Adam(o.Linear(0.1)), 0.1), "head/.*"), 0.5), 2)
+)
+
+
+class OwnUpdate(Optimizer):
+    def init(self, params, model_state=None, num_steps=None, key=None):
+        return StatelessState(params, None)
+
+    def update(self, opt_state, grad, model_state=None, key=None):
+        return opt_state.replace(params=jax.tree.map(jnp.subtract, opt_state.params, grad))
+
+
+def run_optax(tx, params, grads):
+    def step(carry, grad):
+        updates, state = tx.update(grad, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.jit(lambda p, g: jax.lax.scan(step, (p, tx.init(p)), g)[0])(params, grads)
+
+
+@pytest.mark.parametrize(
+    ("opt", "dtype"),
+    [
+        (NESTED, jnp.float32),
+        (NESTED, jnp.bfloat16),
+        (o.BF16Adam(1e-3), jnp.float16),
+        (OwnUpdate(), jnp.float32),
+    ],
+    ids=["nested", "bfloat16", "float16", "own_update"],
+)
+def test_it_gives_the_optimizers_own_parameters(opt, dtype):
+    params, grads = random_tree(0, dtype=dtype), random_tree(1, leading=(STEPS,))
+    got, _ = run_optax(to_optax(opt, STEPS), params, grads)
+    assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {jnp.dtype(dtype)}
+    compare = assert_close if dtype == jnp.float32 else assert_same
+    compare(got, jax.jit(opt.get_params)(run(opt, params, grads)))
+
+
+def test_steps_below_the_last_bit_of_bfloat16_add_up():
+    params, _ = run_optax(
+        to_optax(o.SGD(1e-3)), jnp.ones(4096, jnp.bfloat16), jnp.ones((100, 4096))
+    )
+    assert params.astype(jnp.float32).mean() == pytest.approx(0.9, abs=0.005)
+
+
+def test_the_state_holds_no_parameters():
+    tx, params = to_optax(o.Adam()), random_tree(0)
+    assert isinstance(tx, optax.GradientTransformationExtraArgs)
+    state = tx.update(params, tx.init(params), params)[1]
+    assert state_bytes(state) == 2 * state_bytes(params) + 4
+
+
+def test_train_state_with_metrics_and_averages():
+    params, grads = random_tree(0), random_tree(1, leading=(STEPS,))
+    state = TrainState.create(apply_fn=None, params=params, tx=to_optax(NESTED, 2 * STEPS))
+    own = NESTED.init(params, num_steps=2 * STEPS)
+    step = jax.jit(lambda s, own, g: (s.apply_gradients(grads=g), NESTED.update(own, g)))
+    for index in range(STEPS):
+        state, own = step(state, own, jax.tree.map(lambda g, i=index: g[i], grads))
+
+    assert_close(state.params, own.params)
+    assert get_count(state) == 3
+    assert_close(NESTED.metrics(state.opt_state), {"learning_rate": 0.05, "skipped": 0, "step": 3})
+    average = NESTED.eval_params(NESTED.set_params(state.opt_state, state.params))
+    assert_close(average, NESTED.eval_params(own))
+    with pytest.raises(ValueError, match="set_params"):
+        NESTED.eval_params(state.opt_state)
+
+
+def test_metrics_of_groups_need_no_parameters():
+    groups = [("head/.*", o.GlobalNormClip(o.SGD(0.5))), (".*", o.Muon())]
+    opt, params = o.Stacked(o.Partition(groups), "head/.*"), random_tree(0)
+    assert_same(opt.metrics(to_optax(opt).init(params)), opt.metrics(opt.init(params)))
+
+
+def test_nnx_optimizer():
+    opt = o.ParamEMA(o.GlobalNormClip(o.WeightDecay(o.Adafactor(0.1, 2), 0.1)), 0.5)
+    model = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, to_optax(opt), wrt=nnx.Param)
+    own, x = opt.init(nnx.state(model, nnx.Param)), random_tree(0, (5, 4))
+
+    @nnx.jit
+    def step(model, optimizer, own):
+        grad = nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model)
+        optimizer.update(model, grad)
+        return opt.update(own, grad)
+
+    for _ in range(3):
+        own = step(model, optimizer, own)
+    params = nnx.state(model, nnx.Param)
+    assert_close(params, own.params)
+    assert_close(opt.metrics(optimizer.opt_state), opt.metrics(own))
+    assert_close(opt.eval_params(opt.set_params(optimizer.opt_state, params)), opt.eval_params(own))
+
+
+def test_inside_optax_chain_and_partition():
+    def surround(adam):
+        labels = {"dense": "adam", "head": "sgd"}
+        groups = optax.partition({"adam": adam, "sgd": optax.sgd(0.1)}, labels)
+        return optax.chain(optax.clip(0.5), groups, optax.scale(2.0))
+
+    params, grads = random_tree(0), random_tree(1, leading=(STEPS,))
+    got, state = run_optax(surround(to_optax(o.Adam(0.01))), params, grads)
+    assert_close(got, run_optax(surround(optax.adam(0.01)), params, grads)[0])
+    assert get_count(state) == STEPS
+    assert len(find_states(state, AdamSlots)) == 1
+
+
+def test_extra_keywords_are_handed_on():
+    seen = []
+
+    class Spy(Wrapper):
+        def transform_grad(self, grad, params, ctx):
+            seen.append((dict(ctx.kwargs), ctx.key, ctx.model_state))
+            return grad
+
+    tx, params, key = optax.chain(to_optax(Spy(o.SGD()))), jnp.ones(2), jax.random.key(0)
+    first = tx.init(params)
+    _, state = tx.update(params, first, params, value=3.0, key=key, model_state={"n": 1}, note="a")
+    assert seen == [({"value": 3.0, "loss": 3.0, "note": "a"}, key, {"n": 1})]
+    assert jax.tree.structure(state) == jax.tree.structure(first)
+
+
+def test_accumulate_takes_its_weights():
+    tx, params = to_optax(o.Accumulate(o.SGD(1.0), 2)), jnp.zeros(())
+    update = functools.partial(tx.update, params=params)
+    first, state = update(jnp.float32(1), tx.init(params), weight=1.0)
+    assert (first, update(jnp.float32(3), state, weight=3.0)[0]) == (0, -2.5)
+
+
+def test_leaves_that_do_not_train_are_kept():
+    params = {"frozen": np.ones(2, np.float32), "ids": np.arange(3), "none": None, "w": 1.0}
+    tx = to_optax(o.Freeze(o.SGD(0.5), "frozen"))
+    updates, _ = tx.update({"w": 1.0}, tx.init(params), params)
+    assert_same(optax.apply_updates(params, updates), {**params, "w": 0.5})
+
+
+def test_mistakes_are_named():
+    tx, params = to_optax(o.SGD()), {"w": jnp.ones(2)}
+    with pytest.raises(ValueError, match=r"update\(grad, state, params\)"):
+        tx.update(params, tx.init(params))
+    with pytest.raises(TypeError, match="the gradient, then the OptState"):
+        tx.update(tx.init(params), params, params)
+    with pytest.raises(TypeError, match=r"'activation'.*eqx\.filter"):
+        tx.init({"activation": jax.nn.relu})
+    with pytest.raises(TypeError, match=r"to_optax: opt .*Adam\(\)"):
+        to_optax(o.Adam)
+    with pytest.raises(ValueError, match="num_steps"):
+        to_optax(o.SGD(o.Cosine(1.0))).init(params)

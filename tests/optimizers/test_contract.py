@@ -1,0 +1,74 @@
+"""Every class, some deep nestings and every shipped gin file keep the contract."""
+
+import inspect
+from pathlib import Path
+
+import optax
+import pytest
+
+import gin_configs
+import optimizers as o
+from learned_opt_base import Optimizer
+from learned_opt_base.testing import check_optimizer
+
+SHIPPED = {
+    path.name: gin_configs.load(path.name)
+    for path in sorted(Path(gin_configs.__file__).parent.glob("*.gin"))
+}
+CLASSES = [
+    o.SGD(),
+    o.SGDM(),
+    o.RMSProp(),
+    o.Adam(),
+    o.BF16Adam(),
+    o.Adafactor(),
+    o.Lion(),
+    o.Muon(),
+    o.Shampoo(),
+    o.SOAP(),
+    o.OptaxOptimizer(optax.adamw(1e-3)),
+    o.GradientClip(o.SGD()),
+    o.GlobalNormClip(o.SGD()),
+    o.PerExampleClip(o.SGD()),
+    o.AGC(o.SGD()),
+    o.Grafted(o.Adam(), o.SGDM()),
+    o.WeightDecay(o.SGD(), 0.1),
+    o.Freeze(o.SGDM(), "encoder/.*"),
+    o.ScaleRate(o.SGD(), [("head/.*", 0.1)]),
+    o.Partition([(o.Weights(), o.SGDM()), (".*", o.Lion())]),
+    o.Stacked(o.Adafactor(min_dim_size_to_factor=2), "blocks/.*"),
+    o.Accumulate(o.SGDM(), 16),
+    o.SkipNonFinite(o.SGDM()),
+    o.ParamEMA(o.SGD()),
+    o.ScheduleFree(o.Adam(beta1=0.0)),
+]
+ADAMW = o.WeightDecay(o.Adam(o.Cosine(1e-3, warmup_fraction=0.1)), 0.1)
+NESTINGS = [
+    o.SkipNonFinite(o.Accumulate(o.ParamEMA(o.GlobalNormClip(ADAMW)), 3)),
+    o.Partition([("img/.*", None), (".*bias", o.PerExampleClip(o.SGD())), (".*", ADAMW)]),
+    o.ScheduleFree(o.Grafted(o.Accumulate(o.SGD(), 2), o.OptaxOptimizer(optax.lion(1.0)))),
+]
+
+
+def class_name(opt):
+    return type(opt).__name__
+
+
+def test_no_class_is_left_out():
+    exported = {c for _, c in inspect.getmembers(o, inspect.isclass) if issubclass(c, Optimizer)}
+    assert set(map(type, CLASSES)) == exported
+
+
+@pytest.mark.parametrize("opt", CLASSES, ids=class_name)
+def test_class(opt):
+    check_optimizer(opt)
+
+
+@pytest.mark.parametrize("opt", NESTINGS, ids=class_name)
+def test_nesting(opt):
+    check_optimizer(opt)
+
+
+@pytest.mark.parametrize("name", [name for name, opt in SHIPPED.items() if opt not in CLASSES])
+def test_shipped_file_that_builds_none_of_the_above(name):
+    check_optimizer(SHIPPED[name])

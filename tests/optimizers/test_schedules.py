@@ -1,0 +1,52 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optimizers as o
+from tests.helpers import assert_close
+
+
+def test_no_warmup_starts_at_the_peak():
+    assert o.Cosine(1.0, warmup_steps=0, total_steps=10)(0) == 1
+    assert o.Cosine(1.0, warmup_fraction=0.0, cooldown_fraction=0.0)(0, 10) == 1
+
+
+@given(
+    cls=st.sampled_from([o.Constant, o.Linear, o.Cosine, o.Rsqrt, o.Stair]),
+    warmup=st.integers(0, 10),
+    cooldown=st.integers(1, 10),
+)
+def test_it_stays_between_zero_and_the_peak_and_is_zero_after_a_cooldown(cls, warmup, cooldown):
+    values = cls(2.0, warmup_steps=warmup, cooldown_steps=cooldown)(jnp.arange(15), num_steps=10)
+    assert (values >= 0).all() and (values <= 2).all() and not values[10:].any()
+
+
+def test_the_total_comes_from_init_even_as_a_tracer():
+    opt = o.SGD(o.Linear(1.0, warmup_fraction=0.25))
+
+    def rate_at_step_5(num_steps):
+        state = opt.init(0.0, num_steps=num_steps)
+        return opt.metrics(state.replace(iteration=jnp.int32(5)))["learning_rate"]
+
+    assert_close(jax.vmap(rate_at_step_5)(jnp.array([8, 40])), np.array([0.5, 0.5]))
+
+
+def test_its_own_total_wins():
+    assert o.Linear(1.0, total_steps=10)(5, num_steps=100) == 0.5
+
+
+@pytest.mark.parametrize(
+    "schedule", [o.Cosine(1), o.Constant(1, cooldown_steps=1), o.Rsqrt(1, warmup_fraction=0.1)]
+)
+def test_init_says_when_a_total_is_needed(schedule):
+    for opt in (o.SGD(schedule), o.ScaleRate(o.SGD(), [(".*", schedule)])):
+        with pytest.raises(ValueError, match="pass num_steps to init"):
+            opt.init(0.0)
+
+
+def test_a_warmup_longer_than_the_real_steps_is_refused_at_init():
+    with pytest.raises(ValueError, match="at most the total of 10 real steps, got 11"):
+        o.Accumulate(o.SGD(o.Cosine(1, warmup_steps=11)), 4).init(0.0, num_steps=40)

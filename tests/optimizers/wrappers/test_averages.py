@@ -1,0 +1,78 @@
+"""`ParamEMA` and `ScheduleFree`, against their formulas in NumPy."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optimizers as o
+from tests.helpers import assert_close, run
+
+
+def test_the_average_follows_the_parameters_that_an_outer_wrapper_made():
+    opt = o.WeightDecay(o.ParamEMA(o.SGD(0.1), 0.75), 1.0, mask=None)
+    state, average = opt.init(2.0), 2.0
+    for grad in (1.0, -3.0, 2.0):
+        assert_close(opt.eval_params(state), average)
+        state = opt.update(state, grad)
+        average = 0.75 * average + 0.25 * float(state.params)
+    assert_close(opt.eval_params(state), average)
+
+
+def test_set_params_is_no_step_for_the_average():
+    opt = o.SkipNonFinite(o.ParamEMA(o.SGD(1.0), 0.5))
+    state = opt.set_params(opt.update(opt.init(0.0), -2.0), 10.0)
+    assert opt.eval_params(state) == 1
+    assert opt.eval_params(opt.update(state, 1.0)) == 5
+
+
+def test_the_average_of_bfloat16_parameters_is_float32_and_does_not_stall():
+    opt = o.ParamEMA(o.SGD(1.0), 0.999)
+    average = opt.eval_params(run(opt, jnp.bfloat16(1), jnp.zeros(1000).at[0].set(-1)))
+    assert average.dtype == jnp.float32
+    assert_close(average, 2 - 0.999**1000, rtol=1e-4)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.9, 1.0])
+def test_schedule_free_with_a_rate_that_rises_and_falls(beta):
+    schedule, grads = o.Linear(0.5, warmup_steps=3), np.random.default_rng(0).normal(size=8)
+    x = z = 1.0
+    largest = total = 0.0
+    for step, grad in enumerate(grads):
+        rate = float(schedule(step, 8))
+        z -= rate * grad
+        largest = max(largest, rate)
+        total += largest**2
+        x += (z - x) * largest**2 / total if total else 0
+    opt = o.ScheduleFree(o.SGD(schedule), beta)
+    state = run(opt, 1.0, jnp.float32(grads))
+    assert_close((state.params, opt.eval_params(state)), (beta * x + (1 - beta) * z, x))
+
+
+def test_set_params_shifts_both_points_of_schedule_free():
+    opt = o.ScheduleFree(o.SGD(0.5))
+    state = run(opt, 1.0, jnp.float32([1, 2, 3]))
+    shifted = opt.update(opt.set_params(state, state.params + 5), 1.0)
+    assert_close(opt.eval_params(shifted), opt.eval_params(opt.update(state, 1.0)) + 5)
+
+
+def test_without_an_average_eval_params_is_get_params():
+    opt = o.Partition([("a", o.ParamEMA(o.SGD(1.0), 0.5)), ("b", o.SGD(1.0))])
+    state = opt.update(opt.init({"a": 0.0, "b": 0.0}), {"a": 2.0, "b": 2.0})
+    assert opt.eval_params(state) == {"a": -1, "b": -2}
+
+
+def test_an_infinite_parameter_stays_infinite():
+    opt = o.ParamEMA(o.SGD())
+    state = run(opt, jnp.array([-jnp.inf, 1]), jnp.zeros((3, 2)))
+    assert state.params.tolist() == opt.eval_params(state).tolist() == [-np.inf, 1]
+
+
+def test_rescaling_schedule_free_from_outside_warns():
+    with pytest.warns(UserWarning, match="Put ScheduleFree outside"):
+        o.ScaleRate(o.ScheduleFree(o.SGD()), [(".*", 0.1)])
+
+
+def test_schedule_free_takes_a_rate_for_each_layer_of_two_stacked_axes():
+    opt = o.Stacked(o.ScheduleFree(o.ScaleRate(o.SGD(1.0), [(".*", [1, 0.5])])), ".*", axes=2)
+    state = run(opt, jnp.zeros((2, 3, 4)), jnp.ones((1, 2, 3, 4)))
+    assert_close(state.params[:, 0, 0], np.array([-1, -0.5]))

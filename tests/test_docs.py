@@ -1,0 +1,44 @@
+"""Runs every code block of the README and the docs, page by page.
+
+`python` blocks share one namespace. A `gin` block is written to the file that its first line
+names, and must parse. A `text` block is what the `python` block before it printed.
+"""
+
+import pathlib
+import re
+import sys
+import types
+
+import gin
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_blocks(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # A real module, so that classes defined on the page can be pickled.
+    module = types.ModuleType(f"docs_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for kind, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if kind == "python":
+            capsys.readouterr()
+            exec(compile(code, page.name, "exec"), vars(module))
+        elif kind == "gin":
+            name = code.split()[1]
+            pathlib.Path(name).write_text(code)
+            gin.parse_config_file(name)
+            gin.clear_config()
+        else:
+            assert kind == "text", f"no test can run a block of kind {kind!r}"
+            assert capsys.readouterr().out == code
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,61 @@
+"""The wheel works outside the checkout, for a program and for a type checker."""
+
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+PACKAGES = ("learned_opt_base", "optimizers", "gin_configs")
+
+
+def python(*args, cwd, site=""):
+    env = os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu"}
+    return subprocess.run([sys.executable, *args], cwd=cwd, env=env, text=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder into which the wheel is installed."""
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, source / package)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    built = python("-m", "build", "--wheel", "--no-isolation", cwd=source)
+    assert built.returncode == 0, built.stderr
+    (wheel,) = (source / "dist").glob("*.whl")
+    installed = python("-m", "pip", "install", "--no-deps", "--target", site, wheel, cwd=source)
+    assert installed.returncode == 0, installed.stderr
+    return site
+
+
+def test_the_first_example_and_the_gin_files(site, tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    program = f"""{example}
+import gin, gin_configs, learned_opt_base, optimizers
+for package in (gin_configs, learned_opt_base, optimizers):
+    assert package.__file__.startswith({str(site)!r})
+gin.parse_config('include "gin_configs/adamw.gin"')
+assert gin.get_configurable("optimizers.WeightDecay")() == gin_configs.load("adamw.gin")
+"""
+    result = python("-c", program, cwd=tmp_path, site=site)
+    assert result.returncode == 0, result.stderr
+    assert all((site / package / "py.typed").exists() for package in PACKAGES)
+
+
+def test_a_type_checker_sees_the_arguments(site, tmp_path):
+    (tmp_path / "user.py").write_text(
+        "from optimizers import Adam, Cosine, WeightDecay\n"
+        "WeightDecay(Adam(Cosine(1e-3, warmup_steps=9), 0.9, moment_dtype='int8'), 0.1)\n"
+        "Adam(betta1=0.9)\n"
+        "Adam(beta1='high')\n"
+        "WeightDecay(Adam())\n"
+    )
+    cache = f"--cache-dir={ROOT / '.mypy_cache'}"
+    report = python("-m", "mypy", cache, "user.py", cwd=tmp_path, site=site).stdout
+    assert re.findall(r"^user.py:(\d): error", report, re.MULTILINE) == ["3", "4", "5"], report
