@@ -65,6 +65,11 @@ def norm(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
     return sqrt(sum_of_squares(x, axes))
 
 
+def zero_if_overflowing(g: jax.Array) -> jax.Array:
+    """Zeros if the squares of `g` overflow. One infinite statistic would make later steps NaN."""
+    return jnp.where(jnp.isinf(sum_of_squares(g)), 0, g)
+
+
 def _total(scalars: Sequence[jax.Array]) -> jax.Array:
     dtype = jnp.result_type(jnp.float32, *{x.dtype for x in scalars})
     scalars = [x if x.dtype == dtype else x.astype(dtype) for x in scalars]

@@ -14,7 +14,14 @@ from learned_opt_base.arguments import (
     Scalar,
 )
 from learned_opt_base.component import builtin
-from learned_opt_base.numerics import clip_factor, divide, norm, sqrt, sum_of_squares
+from learned_opt_base.numerics import (
+    clip_factor,
+    divide,
+    norm,
+    sqrt,
+    sum_of_squares,
+    zero_if_overflowing,
+)
 
 Moments = tuple[jax.Array, ...]
 
@@ -82,16 +89,19 @@ class Adafactor(UpdateRule):
         if axes := self._factored_axes(g.shape):
             # An array that two passes share becomes a temporary. A factor of 2 keeps them apart.
             sums = sum_of_squares(g, axes[:1]), ((g + g) * g).sum(axes[1], keepdims=True) / 2
+            # `zero_if_overflowing`, from these sums. Doubled, XLA does not add up `g * g` again.
+            fits = ~jnp.isinf(sum((total + total).sum() for total in sums))
             r, c = moments = tuple(
-                b * v + (1 - b) * (total / g.shape[axis] + self.epsilon)
+                b * v + (1 - b) * (jnp.where(fits, total, 0) / g.shape[axis] + self.epsilon)
                 for v, total, axis in zip(moments, sums, axes)
             )
             # In this order nothing underflows where a row or a column is zero.
-            rows = divide(sqrt(r.mean(axes[1], keepdims=True)), sqrt(r))
-            columns = divide(1.0, sqrt(c))
+            rows = fits * divide(sqrt(r.mean(axes[1], keepdims=True)), sqrt(r))
+            columns = fits * divide(1.0, sqrt(c))
             u = g * rows * columns
             length = 2 * norm(norm(g * (columns / 2), axes[:1]) * rows)
         else:
+            g = zero_if_overflowing(g)
             moments = (b * moments[0] + (1 - b) * (g * g + self.epsilon),)
             u = divide(g, sqrt(moments[0]))
             length = norm(u)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from learned_opt_base.arguments import Scalar
-from learned_opt_base.numerics import divide, sum_of_squares
+from learned_opt_base.numerics import divide
 
 # None for an axis that is not preconditioned.
 Factors = tuple[jax.Array | None, ...]
@@ -17,11 +17,6 @@ PRECISION = jax.lax.Precision.HIGHEST
 
 def zero_factors(x: jax.Array, max_dim: int) -> Factors:
     return tuple(jnp.zeros((n, n), x.dtype) if 1 < n <= max_dim else None for n in x.shape)
-
-
-def zero_if_overflowing(g: jax.Array) -> jax.Array:
-    """One infinite statistic would turn every later decomposition into NaN."""
-    return jnp.where(jnp.isinf(sum_of_squares(g)), 0, g)
 
 
 def average_statistics(statistics: Factors, g: jax.Array, decay: Scalar) -> Factors:

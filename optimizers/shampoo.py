@@ -5,7 +5,7 @@ from flax import struct
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
 from learned_opt_base.component import builtin
-from learned_opt_base.numerics import branch
+from learned_opt_base.numerics import branch, zero_if_overflowing
 from optimizers import kronecker
 from optimizers.kronecker import PRECISION, Factors
 from optimizers.sgdm import apply_momentum
@@ -54,7 +54,7 @@ class Shampoo(UpdateRule):
     def direction(
         self, slots: ShampooSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, ShampooSlots]:
-        grad = ctx.map_leaves(kronecker.zero_if_overflowing, grad)
+        grad = ctx.map_leaves(zero_if_overflowing, grad)
         m, _ = apply_momentum(slots.momentum, grad, self.momentum, False, ctx)
         statistics = ctx.map_leaves(
             lambda s, g: kronecker.average_statistics(s, g, self.beta2), slots.statistics, grad

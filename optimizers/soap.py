@@ -5,7 +5,7 @@ from flax import struct
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
 from learned_opt_base.component import builtin
-from learned_opt_base.numerics import branch, divide, sqrt
+from learned_opt_base.numerics import branch, divide, sqrt, zero_if_overflowing
 from optimizers import kronecker
 from optimizers.kronecker import PRECISION, Factors
 
@@ -72,7 +72,7 @@ class SOAP(UpdateRule):
         self, slots: SOAPSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, SOAPSlots]:
         b1, b2, t = self.beta1, self.beta2, ctx.iteration + 1.0
-        grad = ctx.map_leaves(kronecker.zero_if_overflowing, grad)
+        grad = ctx.map_leaves(zero_if_overflowing, grad)
         is_first = ctx.iteration == 0
         statistics = ctx.map_leaves(
             lambda s, g: kronecker.average_statistics(s, g, b2), slots.statistics, grad

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optimizers as o
-from tests.helpers import assert_close, random_tree, run, state_bytes
+from tests.helpers import assert_close, assert_same, random_tree, run, state_bytes
 
 SHAPES = {"kernel": (40, 33), "conv": (2, 34, 36), "bias": (5,), "scalar": ()}
 PARAMS, GRADS = random_tree(0, SHAPES), random_tree(1, SHAPES, leading=(200,))
@@ -113,6 +113,18 @@ def test_adafactor_with_a_zero_row_and_column(size):
     opt = o.Adafactor(1.0, momentum=None, clipping_threshold=2.0)
     step = -opt.update(opt.init(0 * grad), grad).params
     assert_close(step, grad / size, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"decay_offset": 9, "epsilon": 0}, PAPER], ids=str)
+def test_adafactor_takes_a_gradient_whose_squares_overflow_for_zero(settings):
+    opt = o.Adafactor(moment_dtype=None, **settings)
+
+    @jax.jit
+    def with_a_second_gradient_of(size):
+        return run(opt, PARAMS, jax.tree.map(lambda g: g[:4].at[1].set(size), GRADS))
+
+    for size in (2e19, 1e25, 3e38):
+        assert_same(with_a_second_gradient_of(size), with_a_second_gradient_of(0.0))
 
 
 @pytest.mark.parametrize("opt", [o.Adam(epsilon=0), o.RMSProp(epsilon=0), o.Adafactor(epsilon=0)])
