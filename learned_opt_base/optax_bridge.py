@@ -71,7 +71,7 @@ def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:
     @functools.wraps(f)  # optax reads the signature to choose the keywords.
     def call(params: Tree, **kwargs: Any) -> Any:
         leaves = [
-            stored if seen is None else seen.astype(stored.dtype)
+            seen.astype(stored.dtype) if jax.tree.leaves(seen) else stored
             for seen, stored in zip(layout.flatten(params), layout.params)
         ]
         return f(layout.rebox(leaves), **kwargs)

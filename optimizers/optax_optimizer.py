@@ -22,17 +22,29 @@ Transformation = Annotated[
 ]
 
 
+def _masked(tree: Tree, ctx: Context) -> Tree:
+    """With optax's own mark for hidden leaves. Some transformations take None for a leaf."""
+    return ctx.map_whole(lambda _, x: optax.MaskedNode() if x is None else x, ctx.paths, tree)
+
+
+def start_optax(tx: optax.GradientTransformation, params: Tree, ctx: Context) -> Tree:
+    with on_mesh_of(params):
+        return tx.init(_masked(params, ctx))
+
+
 def run_optax(
     tx: optax.GradientTransformation, state: Tree, grad: Tree, params: Tree, ctx: Context
 ) -> tuple[Tree, Tree]:
     """`tx.update` with the extra keywords, and those that optax names otherwise or needs twice."""
-    kwargs = dict(ctx.kwargs)
+    grad, kwargs = _masked(grad, ctx), dict(ctx.kwargs)
     if "loss" in kwargs:
         kwargs.setdefault("value", kwargs.pop("loss"))
     if "value_fn" in kwargs:
         kwargs["value_fn"] = on_all_params(kwargs["value_fn"], ctx)
         kwargs["grad"] = grad
-    return optax.with_extra_args_support(tx).update(grad, state, params, **kwargs)
+    update = optax.with_extra_args_support(tx).update
+    updates, state = update(grad, state, _masked(params, ctx), **kwargs)
+    return ctx.map_whole(lambda _, update: update, params, updates), state
 
 
 @builtin
@@ -49,8 +61,7 @@ class OptaxOptimizer(StepRule):
     tx: Transformation
 
     def init_slots(self, params: Tree, ctx: Context) -> Tree:
-        with on_mesh_of(params):
-            return self.tx.init(params)
+        return start_optax(self.tx, params, ctx)
 
     def compute_step(
         self, slots: Tree, grad: Tree, params: Tree, ctx: Context

@@ -11,7 +11,7 @@ import optax
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule
 from learned_opt_base.pytree import is_traced
-from optimizers.optax_optimizer import run_optax
+from optimizers.optax_optimizer import run_optax, start_optax
 
 # Some transformations yield zeros at first.
 _PROBE_STEPS = 3
@@ -54,7 +54,7 @@ class OptaxDirection(UpdateRule):
         return ctx.map_whole(lambda t: t.replace(optimizer=f"optax.{self.optax_name}"), treatments)
 
     def init_slots(self, params: Tree, ctx: Context) -> Tree:
-        return self._transformation().init(params)
+        return start_optax(self._transformation(), params, ctx)
 
     def direction(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         return run_optax(self._transformation(), slots, grad, params, ctx)

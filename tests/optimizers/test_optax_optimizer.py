@@ -82,6 +82,22 @@ def test_inside_a_wrapper_it_acts_as_the_built_in_does(name):
     assert_close(*results(params, grads))
 
 
+@pytest.mark.parametrize(
+    "opt",
+    [
+        o.OptaxOptimizer(optax.contrib.galore(0.1, rank=1)),
+        o.OptaxOptimizer(optax.adamw(0.1, mask=lambda t: jax.tree.map(lambda p: p.ndim > 1, t))),
+        o.from_big_vision({"optax_name": "contrib.scale_by_galore", "lr": 0.1}, total_steps=2),
+    ],
+    ids=["galore", "masked", "recipe"],
+)
+def test_a_frozen_leaf_equals_an_absent_one(opt):
+    shapes = {"frozen": (2, 2), "kernel": (2, 3)}
+    params, grads = random_tree(0, shapes), random_tree(1, shapes, leading=(2,))
+    alone = run(opt, {"kernel": params["kernel"]}, {"kernel": grads["kernel"]}).params
+    assert_close(run(o.Freeze(opt, "frozen"), params, grads).params, params | alone)
+
+
 def test_loss_reaches_value_through_wrappers():
     opt = o.SkipNonFinite(o.GradientClip(o.OptaxOptimizer(optax.polyak_sgd()), 10.0))
     state = opt.update(opt.init(jnp.zeros(2)), jnp.array([3.0, 4.0]), loss=5.0)
