@@ -227,7 +227,6 @@ def _train(rule: Rule, size: int, steps: int) -> Tree:
             window, state, (grads * scales[:, None, None]).reshape(2, -1, size, size)
         )[1]
 
-    # Not `vmap`: batched QR decompositions can deadlock jaxlib's CPU thread pool.
     train_each = jax.jit(lambda rows, grads: jax.lax.map(lambda row: train(grads, row), rows))
     fits = np.array([scenario.fits_float16 for scenario in SCENARIOS.values()])
     # A block of int8 codes is the same in a leaf of any size, so small leaves will do.

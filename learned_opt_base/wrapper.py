@@ -116,7 +116,10 @@ class Wrapper(Composable):
 
     def _start(self, params: Tree, ctx: Context) -> Tree:
         inner = self._inner._start(params, self.inner_context(params, ctx))
-        return self._join(self.init_slots(promote(params, ctx), ctx), inner)
+        slots = self._join(self.init_slots(promote(params, ctx), ctx), inner)
+        if self._overrides(Wrapper, "transform_rates"):
+            self._rates(slots, params, ctx)  # A schedule that does not fit the run raises now.
+        return slots
 
     def _step(
         self, slots: Tree, grad: Tree, params: Tree, ctx: Context, then: Callable[[Outcome], R]

@@ -8,7 +8,7 @@ from learned_opt_base import Context, Rate, Tree, Wrapper
 from learned_opt_base.arguments import NON_NEGATIVE, Scalar, either, sequence
 from learned_opt_base.component import builtin
 from learned_opt_base.paths import quote_path
-from learned_opt_base.schedule import LEARNING_RATE, AnyRate, check_total, read_rate
+from learned_opt_base.schedule import LEARNING_RATE, AnyRate, read_rate
 from learned_opt_base.selectors import AnySelector, selector_pairs
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
@@ -35,10 +35,6 @@ class ScaleRate(Wrapper):
         warn_if_schedule_free_inside(self)
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        for _, scale in self.scales:
-            if callable(scale):
-                check_total(scale, ctx.num_steps)
-
         def add(treatment: Any, scale: Any, p: Any, layer_axes: int, path: str) -> Any:
             if isinstance(scale, tuple) and (not layer_axes or len(scale) != p.shape[0]):
                 has = f"has {p.shape[0]} layers" if layer_axes else "is not inside Stacked"

@@ -82,6 +82,12 @@ def test_scales_that_do_not_suit_the_tree(opt, message):
         opt.init(PARAMS)
 
 
+def test_a_schedule_must_fit_the_real_steps_at_init():
+    opt = ScaleRate(Accumulate(SGD(), 4), [(".*", Constant(1, warmup_steps=20))])
+    with pytest.raises(ValueError, match="at most the total of 10 real steps, got 20"):
+        opt.init(PARAMS, num_steps=40)
+
+
 @pytest.mark.parametrize("scale", [-1, np.nan, "2", None, [1, -1], Linear])
 def test_bad_scales(scale):
     with pytest.raises((TypeError, ValueError), match="ScaleRate: scales must be"):
