@@ -68,11 +68,11 @@ class ScheduleFree(Wrapper):
         return ctx.map_leaves(lambda p, gap: p - (1 - self.beta) * gap, params, slots.gap)
 
 
-def warn_if_schedule_free_inside(rescaler: Optimizer) -> None:
-    """For a wrapper that rescales steps, which `z - x` would not learn of."""
-    if any(isinstance(node, ScheduleFree) for node in walk(rescaler)):
+def warn_if_schedule_free_inside(outer: Optimizer) -> None:
+    """For a wrapper that changes steps, which `z - x` would not learn of."""
+    if any(isinstance(node, ScheduleFree) for node in walk(outer)):
         warnings.warn(
-            f"{type(rescaler).__name__} rescales the steps of a ScheduleFree inside it, so "
+            f"{type(outer).__name__} changes the steps of a ScheduleFree inside it, so "
             "eval_params will be off. Put ScheduleFree outside",
             stacklevel=2,
         )

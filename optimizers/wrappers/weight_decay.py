@@ -7,6 +7,7 @@ from learned_opt_base import Context, Schedule, Tree, Weights, Wrapper
 from learned_opt_base.arguments import NON_NEGATIVE, NonNegative, Scalar, either, one_of, optional
 from learned_opt_base.component import builtin, unbound
 from learned_opt_base.selectors import SELECTOR, AnySelector, selector_pairs
+from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 _Mask = Annotated[
     AnySelector | Sequence[tuple[AnySelector, Scalar]] | None,
@@ -37,6 +38,8 @@ class WeightDecay(Wrapper):
     mode: _Mode = "decoupled"
 
     def validate(self) -> None:
+        if self.mode != "l2":
+            warn_if_schedule_free_inside(self)
         rates = self.learning_rates()
         if self.mode == "decoupled" and any(rate is None for rate in rates):
             raise ValueError(

@@ -1,5 +1,6 @@
 """`ParamEMA` and `ScheduleFree`, against their formulas in NumPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -67,9 +68,29 @@ def test_an_infinite_parameter_stays_infinite():
     assert state.params.tolist() == opt.eval_params(state).tolist() == [-np.inf, 1]
 
 
-def test_rescaling_schedule_free_from_outside_warns():
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda opt: o.ScaleRate(opt, [(".*", 0.1)]),
+        lambda opt: o.Grafted(o.Adam(), opt),
+        lambda opt: o.WeightDecay(opt, 0.1),
+        lambda opt: o.WeightDecay(o.GradientClip(opt), 0.1, mode="independent"),
+    ],
+)
+def test_changing_the_steps_of_schedule_free_from_outside_warns(around):
     with pytest.warns(UserWarning, match="Put ScheduleFree outside"):
-        o.ScaleRate(o.ScheduleFree(o.SGD()), [(".*", 0.1)])
+        around(o.ScheduleFree(o.SGD()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_with_decay_inside_or_on_the_gradient_schedule_free_averages_to_the_minimum():
+    for opt in (
+        o.ScheduleFree(o.WeightDecay(o.SGD(0.1), 0.5, None)),
+        o.WeightDecay(o.ScheduleFree(o.SGD(0.1)), 0.5, None, "l2"),
+    ):
+        state = opt.init(1.0)
+        state = jax.lax.fori_loop(0, 2000, lambda _, s, o=opt: o.update(s, s.params - 1), state)
+        assert_close(opt.eval_params(state), 1 / 1.5, rtol=1e-3)
 
 
 def test_schedule_free_takes_a_rate_for_each_layer_of_two_stacked_axes():
