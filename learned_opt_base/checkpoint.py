@@ -23,6 +23,7 @@ from learned_opt_base.checkpoint_schema import (
     flatten,
     show,
 )
+from learned_opt_base.pytree import is_key
 
 State = TypeVar("State")
 
@@ -157,12 +158,8 @@ def _is_spread(sharding: Sharding | None) -> bool:
     return jax.process_count() == 1 or not sharding.is_fully_addressable
 
 
-def _is_key(leaf: Any) -> bool:
-    return leaf is not None and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _storable(leaf: Any) -> Any:
-    if _is_key(leaf):
+    if is_key(leaf):
         leaf = jax.random.key_data(leaf)
     return leaf if _is_spread(getattr(leaf, "sharding", None)) else np.asarray(leaf)
 
@@ -183,7 +180,7 @@ def _sharding(target: Any) -> Sharding | None:
 
 
 def _no_elements(target: Any) -> np.ndarray:
-    stored = jax.eval_shape(jax.random.key_data, target) if _is_key(target) else target
+    stored = jax.eval_shape(jax.random.key_data, target) if is_key(target) else target
     return np.zeros(stored.shape, stored.dtype)
 
 
@@ -197,7 +194,7 @@ def _like(target: Any, array: Any) -> Any:
         array = jax.device_put(array)
     elif not isinstance(array, jax.Array):
         array = jax.make_array_from_callback(array.shape, sharding, array.__getitem__, array.dtype)
-    return jax.random.wrap_key_data(array, dtype=target.dtype) if _is_key(target) else array
+    return jax.random.wrap_key_data(array, dtype=target.dtype) if is_key(target) else array
 
 
 @contextlib.contextmanager

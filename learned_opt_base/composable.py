@@ -6,6 +6,8 @@ methods below.
 
 import abc
 import dataclasses
+import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,8 +64,28 @@ class Outcome(NamedTuple):
     spoiled: Any = False
 
 
+_HOOKS = {
+    "UpdateRule": ("direction",),
+    "StepRule": ("compute_step",),
+    "Wrapper": ("transform_grad", "prepare_grad", "transform_step", "averaged_params"),
+    "Gate": ("admit",),
+}
+
+
 class Composable(Optimizer, Component):
     """An optimizer whose state is an `OptState`. Subclass `UpdateRule`, `Wrapper` or `Group`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        bases = {base.__name__ for base in cls.__mro__}
+        for base, hooks in _HOOKS.items():
+            for hook in hooks:
+                if base not in bases and inspect.isfunction(vars(cls).get(hook)):
+                    warnings.warn(
+                        f"The library never calls {cls.__name__}.{hook}: that is a hook of "
+                        f"{base}, and {cls.__name__} is no {base}",
+                        stacklevel=2,
+                    )
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
         """Hook: adds to the `Treatment` of each leaf, and raises if the tree does not suit.
@@ -107,6 +129,18 @@ class Composable(Optimizer, Component):
     def _average(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
         """The averaged parameters, with None where no average is kept."""
         return None
+
+    def _contained_metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]:
+        """What the optimizer around this one is told, also if a subclass overrides `metrics`."""
+        if not self._overrides(Composable, "metrics"):
+            return self._metrics(slots, params, ctx)
+        return dict(self.metrics(_own_state(slots, params, ctx)))
+
+    def _contained_average(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
+        """The same for `eval_params`."""
+        if not self._overrides(Composable, "eval_params"):
+            return self._average(slots, params, ctx)
+        return self.eval_params(_own_state(slots, params, ctx))
 
     def _before_set_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
         return slots
@@ -174,9 +208,7 @@ class Composable(Optimizer, Component):
     def eval_params(self, state: OptState) -> Tree:
         """The parameters to evaluate: their average, in float32, where one is kept."""
         if state.params is None and state.slots is not None:
-            raise ValueError(
-                "This state holds no parameters: call eval_params(set_params(state, params))"
-            )
+            raise _no_params("eval_params")
         ctx = context_of(state)
         layout = ctx._layout
         average = self._average(unbox(state.slots), plan(self, ctx)[1], ctx)
@@ -185,7 +217,23 @@ class Composable(Optimizer, Component):
     def metrics(self, state: OptState) -> dict[str, jax.Array]:
         """`step`, the `learning_rate` of the next step, and what the wrappers report."""
         ctx = context_of(state)
-        return self._metrics(unbox(state.slots), plan(self, ctx)[1], ctx)
+        try:
+            metrics = self._metrics(unbox(state.slots), plan(self, ctx)[1], ctx)
+        except ValueError as error:  # Only a hook that maps over the leaves needs them.
+            if state.params is None:
+                raise _no_params("metrics") from error
+            raise
+        # Copies, so that a log outlives the donation of the state.
+        return tree_checks.without_shared_buffers(metrics, state)
+
+
+def _own_state(slots: Tree, params: Tree, ctx: Context) -> OptState:
+    """The state that a contained optimizer would have by itself."""
+    return OptState(params, ctx.model_state, ctx.iteration, ctx.num_steps, slots)
+
+
+def _no_params(method: str) -> ValueError:
+    return ValueError(f"This state holds no parameters: call {method}(set_params(state, params))")
 
 
 def promote(tree: Tree, ctx: Context) -> Tree:

@@ -9,7 +9,7 @@ import jax
 
 from learned_opt_base import selectors
 from learned_opt_base.paths import Layout, quote_path
-from learned_opt_base.pytree import Tree, is_compiling, join_arrays, split_arrays
+from learned_opt_base.pytree import Tree, is_compiling, is_key, join_arrays, split_arrays
 from learned_opt_base.rounding import hash_name
 from learned_opt_base.selectors import AnySelector
 from learned_opt_base.storage import SlotStorage
@@ -46,6 +46,7 @@ class Context:
     kwargs: Mapping[str, Any]
     _layout: Layout
     _layer_axes: tuple[int, ...] = ()
+    _depth: int = 0
     _warn: bool = False
     _storage: SlotStorage | None = None
     _get_rates: Callable[[], Tree] | None = None
@@ -87,14 +88,16 @@ class Context:
         return self._layout.map(f, tree, *rest)
 
     def leaf_keys(self) -> Tree:
-        """A random key for each parameter, and for each layer of a stacked one, made from `key`."""
+        """A random key for each parameter, and for each layer of a stacked one, made from `key`.
+
+        The optimizers inside and around this one get others.
+        """
         if self.key is None:
             raise ValueError("This optimizer draws random numbers: pass a new key= on each call")
-        is_raw = not jax.dtypes.issubdtype(self.key.dtype, jax.dtypes.prng_key)
-        key = jax.random.wrap_key_data(self.key) if is_raw else self.key
+        key = self.key if is_key(self.key) else jax.random.wrap_key_data(self.key)
 
         def derive(path: str, param: jax.Array, layer_axes: int) -> jax.Array:
-            own = jax.random.fold_in(key, hash_name(path))
+            own = jax.random.fold_in(key, hash_name(f"{self._depth}/{path}"))
             return jax.random.split(own, param.shape[:layer_axes]) if layer_axes else own
 
         return self._layout.map(derive, self.paths, self._layout.whole, self.layer_axes)

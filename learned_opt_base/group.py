@@ -108,14 +108,14 @@ class Group(Composable):
         return ctx._layout.merge(*self._each("_rates", slots, params, ctx))
 
     def _metrics(self, slots: GroupSlots, params: Tree, ctx: Context) -> dict[str, jax.Array]:
-        reports = self._each("_metrics", slots, params, ctx)
+        reports = self._each("_contained_metrics", slots, params, ctx)
         metrics = dict(reports[0]) if reports else {"step": ctx.iteration}
         for index, report in zip(self._members(), reports):
             metrics |= {f"{index}/{name}": value for name, value in report.items()}
         return metrics
 
     def _average(self, slots: GroupSlots, params: Tree, ctx: Context) -> Tree:
-        return ctx._layout.merge(*self._each("_average", slots, params, ctx))
+        return ctx._layout.merge(*self._each("_contained_average", slots, params, ctx))
 
     def _before_set_params(self, slots: GroupSlots, params: Tree, ctx: Context) -> GroupSlots:
         return GroupSlots(tuple(self._each("_before_set_params", slots, params, ctx)))

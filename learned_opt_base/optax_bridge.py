@@ -13,7 +13,8 @@ from learned_opt_base.adapter import composable
 from learned_opt_base.context import Context
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
 from learned_opt_base.outermost import advance, start
-from learned_opt_base.pytree import Tree
+from learned_opt_base.paths import Layout, some_paths
+from learned_opt_base.pytree import Tree, is_key
 from learned_opt_base.state import OptState
 from learned_opt_base.storage import compute_dtype
 
@@ -39,7 +40,14 @@ def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformat
     inner = composable(OPTIMIZER.apply("to_optax", "opt", opt))
 
     def init(params: Tree) -> OptState:
-        return start(inner, _as_arrays(params), None, num_steps, None, {}).replace(params=None)
+        params = _as_arrays(params)
+        layout = Layout(params)
+        if keys := [path for path, leaf in zip(layout.paths, layout.params) if is_key(leaf)]:
+            raise TypeError(
+                f"to_optax: optax cannot add an update to the random key at {some_paths(keys)}. "
+                "Keep it out of the parameters"
+            )
+        return start(inner, params, None, num_steps, None, {}).replace(params=None)
 
     def update(updates: Tree, state: OptState, params: Tree = None, **kwargs: Any) -> Any:
         if params is None:

@@ -15,6 +15,11 @@ def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is a typed random key, or the shape of one."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 

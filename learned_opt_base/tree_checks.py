@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learned_opt_base.paths import Layout, quote_path, some_paths, spell_path, unbox
-from learned_opt_base.pytree import Tree, is_array
+from learned_opt_base.pytree import Tree, is_key
 from learned_opt_base.rounding import HALF_PRECISION
 from learned_opt_base.storage import store
 
@@ -31,8 +31,8 @@ def _check_numeric(leaf: Any, what: str, path: str) -> None:
 
 def own_copy(leaf: Any) -> jax.Array:
     """An array with no weak type, whose buffer is nobody else's to lose when it is donated."""
-    if is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended):
-        return leaf.copy()
+    if is_key(leaf):  # Its own `copy` fails while `jit` traces, unless it is a tracer.
+        return jax.random.wrap_key_data(own_copy(jax.random.key_data(leaf)), dtype=leaf.dtype)
     return jnp.array(leaf, dtype=jnp.result_type(leaf))
 
 

@@ -80,9 +80,12 @@ class Wrapper(Composable):
     def _inner(self) -> Composable:
         return composable(self.opt)
 
+    def _inside(self, params: Tree, ctx: Context) -> Context:
+        return self.inner_context(params, ctx).replace(_depth=ctx._depth + 1)
+
     def _split(self, slots: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree, Context]:
         """The wrapper's own slots, those of `opt`, and the context of `opt`."""
-        inner_ctx = self.inner_context(params, ctx)
+        inner_ctx = self._inside(params, ctx)
         if not self._overrides(Wrapper, "init_slots"):
             return None, slots, inner_ctx
         return slots.own, slots.inner, inner_ctx
@@ -96,7 +99,7 @@ class Wrapper(Composable):
     def _plan(self, params: Tree, ctx: Context) -> Tree:
         frozen = self.frozen_leaves(params, ctx)
         params = ctx.map_whole(lambda p, is_frozen: None if is_frozen else p, params, frozen)
-        treatments = self._inner._plan(params, self.inner_context(params, ctx))
+        treatments = self._inner._plan(params, self._inside(params, ctx))
         if self._overrides(Wrapper, "prepare_grad"):
             self.refuse_examples(treatments, ctx)
         params = ctx.map_whole(lambda _, p: p, treatments, params)
@@ -115,7 +118,7 @@ class Wrapper(Composable):
         ctx.map_whole(check, treatments, ctx.paths)
 
     def _start(self, params: Tree, ctx: Context) -> Tree:
-        inner = self._inner._start(params, self.inner_context(params, ctx))
+        inner = self._inner._start(params, self._inside(params, ctx))
         slots = self._join(self.init_slots(promote(params, ctx), ctx), inner)
         if self._overrides(Wrapper, "transform_rates"):
             self._rates(slots, params, ctx)  # A schedule that does not fit the run raises now.
@@ -185,7 +188,7 @@ class Wrapper(Composable):
 
     def _metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]:
         own, inner, inner_ctx = self._split(slots, params, ctx)
-        metrics = self._inner._metrics(inner, params, inner_ctx)
+        metrics = self._inner._contained_metrics(inner, params, inner_ctx)
         if self._overrides(Wrapper, "report_metrics"):
             metrics |= self.report_metrics(self._open(own, ctx)[0].load(), ctx)
         return metrics
@@ -196,7 +199,7 @@ class Wrapper(Composable):
             own = self._open(own, ctx)[0].load()
             if (average := self.averaged_params(own, promote(params, ctx), ctx)) is not None:
                 return average
-        return self._inner._average(inner, params, inner_ctx)
+        return self._inner._contained_average(inner, params, inner_ctx)
 
     def _before_set_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
         own, inner, inner_ctx = self._split(slots, params, ctx)

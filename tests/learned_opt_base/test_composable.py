@@ -178,3 +178,26 @@ def test_float64_stays_float64_beside_float32():
         state = opt.update(first, params)
         assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, first)
         np.testing.assert_allclose(1 - state.params["wide"], 1.5e-12, rtol=1e-3)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_a_random_key_may_be_a_constant_of_the_jit(impl):
+    first, second, opt = jax.random.key(0, impl=impl), jax.random.key(1, impl=impl), o.SGD()
+
+    @jax.jit
+    def both():
+        state = opt.init({"w": 1.0, "key": first}, {"dropout": first})
+        return state, opt.update(state, {"w": 1.0}, {"dropout": second})
+
+    before, after = both()
+    assert before.state["dropout"] == after.params["key"] == first
+    assert after.state["dropout"] == second
+
+
+def test_logged_metrics_outlive_a_donated_state():
+    opt, log = o.SkipNonFinite(o.GlobalNormClip(o.SGD(0.5))), []
+    state, update = opt.init(1.0), jax.jit(opt.update, donate_argnums=0)
+    for _ in range(2):
+        state = update(state, 3.0)
+        log.append(opt.metrics(state))
+    assert log[0] == {"step": 1, "learning_rate": 0.5, "grad_norm": 3, "skipped": 0}

@@ -171,3 +171,20 @@ def test_mistakes_are_named():
         to_optax(o.Adam)
     with pytest.raises(ValueError, match="num_steps"):
         to_optax(o.SGD(o.Cosine(1.0))).init(params)
+
+
+def test_a_random_key_among_the_parameters_is_refused_by_name():
+    with pytest.raises(TypeError, match="random key at 'dropout'"):
+        to_optax(o.Adam()).init({"w": jnp.ones(2), "dropout": jax.random.key(0)})
+
+
+def test_metrics_that_need_the_parameters_say_how_to_put_them_back():
+    class Reporting(o.SGDM):
+        def report_metrics(self, slots, ctx):
+            return ctx.map_leaves(jnp.sum, slots.momentum)
+
+    opt, params = Reporting(), {"w": jnp.ones(2)}
+    state = to_optax(opt).init(params)
+    with pytest.raises(ValueError, match=r"metrics\(set_params\(state, params\)\)"):
+        opt.metrics(state)
+    assert opt.metrics(opt.set_params(state, params))["w"] == 0

@@ -217,3 +217,54 @@ def test_transform_grad_runs_in_a_subclass_of_a_wrapper_with_slots():
 
     opt = Both(o.SGD())
     assert opt.metrics(opt.update(opt.init(0.0), 4.0))["grad_norm"] == 2
+
+
+class Polyak(UpdateRule):
+    def init_slots(self, params, ctx):
+        return params
+
+    def direction(self, slots, grad, params, ctx):
+        return grad, jax.tree.map(lambda a, p: (a + p) / 2, slots, params)
+
+    def eval_params(self, state):
+        return state.slots
+
+    def metrics(self, state):
+        return super().metrics(state) | {"total": sum(jax.tree.leaves(state.slots))}
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda opt: o.Freeze(opt, "b"),
+        lambda opt: o.Partition([("a", opt), ("b", None)]),
+        lambda opt: o.SkipNonFinite(o.Freeze(o.Grafted(opt, o.SGD()), "b")),
+    ],
+)
+def test_a_rules_own_metrics_and_eval_params_show_through_a_nesting(around):
+    opt = around(Polyak(1.0))
+    state = run(opt, {"a": 0.0, "b": 7.0}, {"a": jnp.ones(2), "b": jnp.ones(2)})
+    assert_close(opt.eval_params(state), {"a": -0.5, "b": 7.0})
+    assert opt.metrics(state)["step"] == 2
+    assert_close(opt.metrics(state)["total"], -0.5)
+
+
+@pytest.mark.parametrize(
+    ("parent", "hook", "base"),
+    [(o.Muon, "direction", "UpdateRule"), (o.Adam, "transform_grad", "Wrapper")],
+)
+def test_a_hook_of_another_base_gets_a_warning(parent, hook, base):
+    with pytest.warns(UserWarning, match=f"never calls Mine.{hook}: that is a hook of {base}"):
+        type("Mine", (parent,), {hook: lambda self: None})
+
+
+def test_nested_wrappers_draw_independent_noise():
+    class AddNoise(Wrapper):
+        def transform_grad(self, grad, params, ctx):
+            return ctx.map_leaves(
+                lambda g, key: g + jax.random.normal(key, g.shape), grad, ctx.leaf_keys()
+            )
+
+    opt, zeros = AddNoise(AddNoise(o.SGD(1.0))), jnp.zeros(10_000)
+    noise = opt.update(opt.init(zeros), zeros, key=jax.random.key(0)).params
+    assert noise.var() == pytest.approx(2, rel=0.05)
