@@ -78,7 +78,13 @@ def as_array(leaf: Any) -> Any:
 
 
 def _describe_array(keys: Keys, leaf: Any) -> str:
-    leaf = as_array(leaf)
+    try:
+        leaf = as_array(leaf)
+    except OverflowError:
+        raise ValueError(
+            f"The number at {show(keys)}, {leaf}, is too large for JAX's integers. "
+            "Give it as np.int64(...)."
+        ) from None
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(f"Call save and restore outside jit: {show(keys)} is a tracer.")
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):

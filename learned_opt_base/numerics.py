@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from learned_opt_base.pytree import Tree, is_traced
+from learned_opt_base.sharding import varying_alike
 
 T = TypeVar("T")
 
@@ -96,6 +97,6 @@ def clip_factor(length: jax.Array, limit: Any) -> jax.Array:
 
 def branch(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond`, or a plain `if` outside `jit`, where `cond` would compile on every call."""
-    if is_traced(condition):
-        return lax.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()
+    if not is_traced(condition):
+        return if_true() if condition else if_false()
+    return lax.cond(condition, *varying_alike(condition, if_true, if_false))

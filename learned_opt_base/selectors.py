@@ -1,6 +1,8 @@
 """Selectors say which parameters a setting applies to."""
 
+import contextlib
 import difflib
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,7 +30,14 @@ def _selector(value: Any) -> Any:
     arguments.refuse_class(value)
     if isinstance(value, list | tuple):
         raise TypeError("Join several expressions with '|'.")
-    return value if callable(value) or isinstance(value, re.Pattern) else _expression(value)
+    if not callable(value):
+        return value if isinstance(value, re.Pattern) else _expression(value)
+    with contextlib.suppress(ValueError):  # Some functions have no signature.
+        try:
+            inspect.signature(value).bind("path", "leaf")
+        except TypeError:
+            raise TypeError("It is called for each leaf, as f(path, leaf).") from None
+    return value
 
 
 SELECTOR = arguments.Check(

@@ -76,6 +76,8 @@ class Shampoo(UpdateRule):
             smallest = jnp.where(is_true.any(), jnp.where(is_true, values, jnp.inf).min(), 1)
             values = jnp.where(is_true, values, smallest) + self.epsilon
             gains = values ** (-0.5 / len(jax.tree.leaves(statistics)))
-            return jnp.matmul(vectors * gains, vectors.T, precision=PRECISION).astype(vectors.dtype)
+            return jnp.matmul(vectors * gains[None], vectors.T, precision=PRECISION).astype(
+                vectors.dtype
+            )
 
         return jax.tree.map(inverse_root, statistics)

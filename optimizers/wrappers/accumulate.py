@@ -53,7 +53,7 @@ class Accumulate(Gate):
         self, slots: AccumulateSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Admission, AccumulateSlots]:
         weight = jnp.asarray(ctx.kwargs.get("weight", 1), slots.weight.dtype)
-        weight = jnp.where(weight > 0, weight, 0)
+        weight = jnp.where(jnp.isfinite(weight) & (weight > 0), weight, 0)
         total = slots.weight + weight
         old_share, new_share = divide(slots.weight, total), divide(weight, total)
 

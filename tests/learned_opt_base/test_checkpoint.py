@@ -369,3 +369,10 @@ def test_relative_paths_links_empty_folders_and_moves(tmp_path, monkeypatch):
 def test_importing_the_library_does_not_import_orbax():
     code = "import sys, learned_opt_base; sys.exit('orbax.checkpoint' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_numbers_beyond_32_bits_are_kept_as_numpy_numbers(tmp_path):
+    with pytest.raises(ValueError, match=r"'tokens', 5000000000, is too large.*np\.int64"):
+        save(tmp_path / "run", {"tokens": 5_000_000_000})
+    save(tmp_path / "run", [np.int64(5_000_000_000), np.float64(1_700_000_000.25)])
+    assert restore(tmp_path / "run", [np.int64(0), np.float64(0)]) == [5e9, 1_700_000_000.25]

@@ -75,3 +75,8 @@ def test_a_pattern_behind_earlier_ones_warns():
 def test_an_optional_pattern_only_warns():
     with pytest.warns(UserWarning, match="matches no parameter"):
         assert selected(o.OptionalPattern("img/.*")) == set()
+
+
+def test_a_mask_function_of_the_whole_tree_is_told_what_to_take():
+    with pytest.raises(TypeError, match=r"WeightDecay: mask .*f\(path, leaf\)"):
+        o.WeightDecay(o.SGD(), 0.1, mask=lambda params: params)

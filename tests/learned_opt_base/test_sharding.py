@@ -390,6 +390,23 @@ def test_data_parallel_replicas_stay_equal_to_one_device(how):
     assert_same(replicas, jax.tree.map(lambda x: np.stack([x] * 8), alone))
 
 
+@pytest.mark.parametrize("state_spec", [P(), P("data")], ids=["local_steps", "population"])
+def test_under_shard_map_each_device_may_take_its_own_steps(state_spec):
+    opt = o.SkipNonFinite(o.WeightDecay(o.Accumulate(o.ParamEMA(o.Shampoo(0.1)), 1), 0.1))
+    state, grads = opt.init(jnp.eye(2)), random_tree(0, (8, 2, 2)).at[3].set(jnp.nan)
+
+    def step(states, grads):
+        new = opt.update(jax.tree.map(lambda x: x[0], states), grads[0])
+        return new.params[None]
+
+    states = jax.tree.map(lambda x: jnp.stack([x] * 8), state)
+    mesh = Mesh(jax.devices("cpu"), "data")
+    each = jax.shard_map(step, mesh=mesh, in_specs=(state_spec, P("data")), out_specs=P("data"))
+    assert_close(
+        jax.jit(each)(states, grads), np.stack([opt.update(state, g).params for g in grads])
+    )
+
+
 @pytest.mark.parametrize("shape", [(8192, 28672), (32000, 8192), (80, 8192, 1024)])
 @pytest.mark.parametrize(
     "opt", [o.Adam(moment_dtype="int8"), o.Adafactor()], ids=["int8", "factored"]

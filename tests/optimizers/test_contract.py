@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 
+import jax
 import optax
 import pytest
 
@@ -61,7 +62,8 @@ def test_no_class_is_left_out():
 
 @pytest.mark.parametrize("opt", CLASSES, ids=class_name)
 def test_class(opt):
-    check_optimizer(opt)
+    with jax.numpy_rank_promotion("raise"):
+        check_optimizer(opt)
 
 
 @pytest.mark.parametrize("opt", NESTINGS, ids=class_name)

@@ -61,7 +61,12 @@ def test_schedules_count_real_steps_out_of_fewer():
 
 @pytest.mark.parametrize(
     ("grads", "weights", "step", "count"),
-    [([1, 3], [1, 3], 2.5, 1), ([np.nan, 3], [0, 2], 3, 1), ([np.inf, 3], [0, 0], 0, 0)],
+    [
+        ([1, 3], [1, 3], 2.5, 1),
+        ([np.nan, 3], [0, 2], 3, 1),
+        ([np.inf, 3], [0, 0], 0, 0),
+        *(([1, 3], [bad, 2], 3, 1) for bad in (-1, np.inf, np.nan)),
+    ],
 )
 def test_weights(grads, weights, step, count):
     opt = o.WeightDecay(o.Accumulate(o.SGD(1.0), 2), 0.0)
