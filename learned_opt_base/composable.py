@@ -223,8 +223,8 @@ class Composable(Optimizer, Component):
             if state.params is None:
                 raise _no_params("metrics") from error
             raise
-        # Copies, so that a log outlives the donation of the state.
-        return tree_checks.without_shared_buffers(metrics, state)
+        # Copies, so that a log outlives the donation of the state. `|` keeps the order.
+        return metrics | tree_checks.without_shared_buffers(metrics, state)
 
 
 def _own_state(slots: Tree, params: Tree, ctx: Context) -> OptState:
