@@ -72,7 +72,7 @@ class Shampoo(UpdateRule):
             values = jnp.sum(vectors * jnp.matmul(statistic, vectors, precision=PRECISION), axis=0)
             # Eigenvalues below the rounding error belong to directions that no gradient has had.
             # They take the smallest true one, or the next gradient would be blown up along them.
-            is_true = values > 8 * jnp.finfo(values.dtype).eps * values.max()
+            is_true = values > kronecker.rounding_error(values)
             smallest = jnp.where(is_true.any(), jnp.where(is_true, values, jnp.inf).min(), 1)
             values = jnp.where(is_true, values, smallest) + self.epsilon
             gains = values ** (-0.5 / len(jax.tree.leaves(statistics)))

@@ -26,7 +26,7 @@ def _refine(bases: Factors, statistics: Factors, v: jax.Array) -> tuple[Factors,
         if basis is not None and statistic is not None:
             image = jnp.matmul(kronecker.for_decomposing(statistic), basis, precision=PRECISION)
             order = jnp.argsort(-jnp.sum(basis * image, axis=0))
-            refined[axis] = kronecker.decompose(lambda x: jnp.linalg.qr(x).Q, image[:, order])
+            refined[axis] = kronecker.orthonormalize(image[:, order])
             v = jnp.take(v, order, axis)
     return tuple(refined), v
 

@@ -1,4 +1,4 @@
-"""The derivative of a loss by every hyperparameter, where gradients and weights are zero."""
+"""The derivative of a loss by every hyperparameter, against finite differences."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import optimizers as o
-from tests.helpers import run
+from tests.helpers import random_tree, run
 
 ADAM = o.Adam(0.1, epsilon=1e-2, epsilon_root=1e-2)
 OPTIMIZERS = [
@@ -38,8 +38,21 @@ def loss(opt, dtype):
     return sum(jnp.sum((leaf - 2) ** 2) for leaf in jax.tree.leaves(final))
 
 
-@pytest.mark.parametrize("opt", OPTIMIZERS, ids=lambda opt: type(opt).__name__)
-def test_equals_a_float64_finite_difference(opt):
+def noisy_quadratic(shape):
+    """A loss whose gradients are dense, and depend on the steps before."""
+
+    def loss(opt, dtype):
+        def step(state, noise):
+            return opt.update(state, (state.params - 1) * (1 + noise**2) + noise), None
+
+        noise = random_tree(0, shape, leading=(6,)).astype(dtype)
+        final = jax.lax.scan(step, opt.init(jnp.zeros(shape, dtype)), noise)[0]
+        return jnp.sum((final.params - 1) ** 2)
+
+    return loss
+
+
+def assert_equals_a_float64_finite_difference(opt, loss):
     values, treedef = jax.tree.flatten(opt)
     got = jax.tree.leaves(jax.jit(jax.grad(loss), static_argnums=1)(opt, jnp.float32))
     with jax.enable_x64():
@@ -47,6 +60,17 @@ def test_equals_a_float64_finite_difference(opt):
         steps = 1e-7 * np.eye(len(values))
         want = [(exact(values + step) - exact(np.array(values))).item() / 1e-7 for step in steps]
     np.testing.assert_allclose(got, want, rtol=5e-3, atol=1e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("opt", OPTIMIZERS, ids=lambda opt: type(opt).__name__)
+def test_at_zeros(opt):
+    assert_equals_a_float64_finite_difference(opt, loss)
+
+
+@pytest.mark.parametrize(("cls", "shape"), [(o.Shampoo, (6, 3)), (o.SOAP, (4, 4))])
+def test_through_the_decompositions(cls, shape):
+    opt = cls(0.05, epsilon=1e-2, precondition_every=2)
+    assert_equals_a_float64_finite_difference(opt, noisy_quadratic(shape))
 
 
 @pytest.mark.parametrize("cls", [o.Shampoo, o.SOAP])
