@@ -1,5 +1,7 @@
 """The codes that moments are stored in: int8 blocks, and MERLOT Reserve's cube."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,14 +142,14 @@ def test_a_number_that_is_not_finite_is_kept_and_spoils_only_its_block(signed, b
     assert np.sum(~np.isclose(stored, x, rtol=2**-5, atol=0)) <= 128
 
 
-@pytest.mark.parametrize("cls", [Adam, Lion])
-def test_six_decades_within_a_leaf_train_as_in_float32(cls):
-    """A noisy quadratic, whose curvature and so whose gradient differs from weight to weight."""
+@functools.cache
+def ends_by_decade(cls, beta2):
+    """The int8 and the float32 weights after a noisy quadratic, for each decade of curvature."""
     curvature, steps = spread(6, signed=False), 1000
     noise = random_tree(1, (steps + SHAPE[0], SHAPE[1]))
 
-    def distance(dtype):
-        opt = cls(Cosine(5e-3), moment_dtype=dtype)
+    def end(dtype):
+        opt = cls(Cosine(5e-3), beta2=beta2, moment_dtype=dtype)
 
         def step(t, state):
             shifted = jax.lax.dynamic_slice_in_dim(noise, t, SHAPE[0])
@@ -155,13 +157,45 @@ def test_six_decades_within_a_leaf_train_as_in_float32(cls):
 
         return jax.lax.fori_loop(0, steps, step, opt.init(jnp.ones(SHAPE), num_steps=steps)).params
 
-    got, want = np.asarray(distance("int8")), np.asarray(distance("float32"))
-    for decade in range(6):
-        chosen = np.floor(-np.log10(curvature)) == decade
-        assert rms(want[chosen]) < 0.03
-        # The weights get as far from 1 on average. Two mantissa bits scatter them a little more.
-        assert 1 - got[chosen].mean() == pytest.approx(1 - want[chosen].mean(), rel=0.01)
-        assert rms(got[chosen]) < 1.15 * rms(want[chosen])
+    got, want = np.asarray(end("int8")), np.asarray(end("float32"))
+    decades = np.floor(-np.log10(curvature))
+    return [(got[decades == decade], want[decades == decade]) for decade in range(6)]
+
+
+@pytest.mark.parametrize(("cls", "beta2"), [(Adam, 0.95), (Adam, 0.999), (Lion, 0.99)])
+def test_six_decades_within_a_leaf_travel_as_far_as_in_float32(cls, beta2):
+    for got, want in ends_by_decade(cls, beta2):
+        assert rms(want) < 0.03
+        assert rms(got) < 0.03
+        assert 1 - got.mean() == pytest.approx(1 - want.mean(), rel=0.01)
+
+
+def worst_ratio_of_distances(cls, beta2):
+    return max(rms(got) / rms(want) for got, want in ends_by_decade(cls, beta2))
+
+
+# Not strict, since Lion misses by so little that another machine's rounding may pass.
+scattered = pytest.mark.xfail(
+    reason="A long average with two mantissa bits scatters the weights: see docs/precision.md",
+    raises=AssertionError,
+)
+
+
+@pytest.mark.parametrize(
+    ("cls", "beta2"),
+    [
+        (Adam, 0.95),
+        pytest.param(Adam, 0.999, marks=scattered),
+        pytest.param(Lion, 0.99, marks=scattered),
+    ],
+)
+def test_six_decades_within_a_leaf_end_as_close_as_in_float32(cls, beta2):
+    assert worst_ratio_of_distances(cls, beta2) < 1.1
+
+
+@pytest.mark.parametrize(("cls", "beta2", "documented"), [(Adam, 0.999, 1.13), (Lion, 0.99, 1.10)])
+def test_a_long_average_scatters_no_more_than_documented(cls, beta2, documented):
+    assert worst_ratio_of_distances(cls, beta2) < documented + 0.02
 
 
 def test_digits_train_as_in_float32():
