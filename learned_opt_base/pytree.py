@@ -30,8 +30,7 @@ def is_compiling() -> bool:
 
 
 def host_value(array: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array)
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -18,7 +18,7 @@ from learned_opt_base.component import unbound
 from learned_opt_base.composable import Composable
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
 from learned_opt_base.paths import quote_path, spell_path
-from learned_opt_base.pytree import Pytree, Tree, host_value, walk
+from learned_opt_base.pytree import Pytree, Tree, host_value, is_array, walk
 from learned_opt_base.rounding import HALF_PRECISION
 from learned_opt_base.trial import Trial, as_vector, is_float, made_up_params
 from learned_opt_base.wrapper import Wrapper
@@ -110,8 +110,7 @@ def _require_same_values(a: Any, b: Any, message: str) -> None:
 def _check_stable_state(trial: Trial, states: list[Any]) -> None:
     for state in states:
         for path, leaf in _named_leaves(state):
-            is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
-            _require(is_array, f"{path} is a Python {type(leaf).__name__}, not an array")
+            _require(is_array(leaf), f"{path} is a Python {type(leaf).__name__}, not an array")
             is_weak = getattr(leaf, "weak_type", False)
             _require(not is_weak, f"{path} has a weak type. Give it a dtype when you create it")
         _require_same_types(states[0], state, "update")

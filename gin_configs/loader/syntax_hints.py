@@ -11,7 +11,7 @@ from gin_configs.loader import names
 
 _MAX_EXAMINED = 400
 _STRING = re.compile(r"""[rb]?(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')""")
-_NUMBER = r"(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = r"(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _START = r"(?<![\w.@%/])"
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
@@ -118,17 +118,17 @@ _VALUE_MISTAKES: _Mistakes = [
     ),
     (r"^[1-9]\d{0,2}(?:[, ]\d{3})+$", _digit_groups),
     (r"^(-?\d+),(\d+(?:[eE][-+]?\d+)?)$", r"The decimal mark is a point. Write \1.\2."),
-    (rf"{_START}({_NUMBER})\s*%(?!\w)", _percentage),
+    (rf"{_START}({NUMBER})\s*%(?!\w)", _percentage),
     (rf"{_START}(?!(?:True|False|None)\b)[A-Za-z_][\w./]*", _bare_word),
     (
-        rf"{_START}-?(?:\((?=[^,]*\)))?{_NUMBER}(?:\)?\s*(?:\*\*|//|[-+*/^])\s*\(?-?{_NUMBER})+"
+        rf"{_START}-?(?:\((?=[^,]*\)))?{NUMBER}(?:\)?\s*(?:\*\*|//|[-+*/^])\s*\(?-?{NUMBER})+"
         r"(?:\)(?=\s*$))?",
         _arithmetic,
     ),
     (r"%[\w./]+\s*[-+*/]|[-+*/]\s*%|\]\s*[+*]", "gin does no arithmetic. Write the result."),
-    (rf"^\+({_NUMBER})", r"A number takes no plus sign. Write \1."),
+    (rf"^\+({NUMBER})", r"A number takes no plus sign. Write \1."),
     (rf"{_START}0+([1-9]\d*)\b(?!\.)", r"A whole number cannot start with 0. Write \1."),
-    (rf"{_START}(?>{_NUMBER})[A-Za-z.][\w.]*", r"`\g<0>` is not a number. Write it as 0.5 or 1e4."),
+    (rf"{_START}(?>{NUMBER})[A-Za-z.][\w.]*", r"`\g<0>` is not a number. Write it as 0.5 or 1e4."),
 ]
 _COMMA_MISTAKES: _Mistakes = [
     (r"^[\w./]+\s*=[^(\[{,]+,\s*\S", "Several values need brackets: [first, second]."),

@@ -8,9 +8,10 @@ from gin import config as gin_config
 
 from gin_configs.loader.bindings import Binding, Bindings
 from gin_configs.loader.names import MACRO, suggest
+from gin_configs.loader.syntax_hints import NUMBER
 
 _NOT_A_STRING = re.compile(
-    r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?|true|false|none|@[\w./]+(?:\(\))?|%[\w./]+",
+    rf"[-+]?{NUMBER}|true|false|none|@[\w./]+(?:\(\))?|%[\w./]+",
     re.IGNORECASE,
 )
 
