@@ -6,6 +6,7 @@ import pathlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 DATA = pathlib.Path(__file__).parent / "data"
 SHAPES = {"dense": {"kernel": (6, 4), "bias": (4,)}, "head": {"kernel": (4, 3)}}
@@ -36,6 +37,24 @@ def run(opt, params, grads, **kwargs):
         )
 
     return jax.jit(scan)(params, grads, kwargs)[0]
+
+
+def run_optax(tx, params, grads):
+    """The same for an optax transformation: the last parameters, and its state."""
+
+    def step(carry, grad):
+        updates, state = tx.update(grad, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.jit(lambda p, g: jax.lax.scan(step, (p, tx.init(p)), g)[0])(params, grads)
+
+
+def changed_paths(before, after):
+    return {
+        jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
+        for (keys, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after))
+        if not np.array_equal(old, new)
+    }
 
 
 def assert_close(got, want, rtol=1e-5, atol=1e-6):

@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import struct
 
-from learned_opt_base import Optimizer, Tree, UpdateRule, Wrapper
+from learned_opt_base import Optimizer, StatelessState, Tree, UpdateRule, Wrapper
 from optimizers import SGDM, OptaxOptimizer
 
 
@@ -52,6 +52,16 @@ class Own(Optimizer):
 class Overriding(SGDM):
     def update(self, opt_state, grad, *args, **kwargs):
         return super().update(opt_state, jax.tree.map(lambda g: g / 2, grad), *args, **kwargs)
+
+
+class OwnUpdate(Optimizer):
+    """Not one of the kinds: it keeps no momentum, and subtracts the whole gradient."""
+
+    def init(self, params, model_state=None, num_steps=None, key=None):
+        return StatelessState(params, model_state)
+
+    def update(self, opt_state, grad, model_state=None, key=None):
+        return opt_state.replace(params=jax.tree.map(lambda p, g: p - g, opt_state.params, grad))
 
 
 KINDS = {"rule": Rule(), "wrapper": Halve(SGDM(0.2, 0.5)), "own": Own()}

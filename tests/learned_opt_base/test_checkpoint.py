@@ -18,6 +18,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from learned_opt_base import OptState, StatelessState, restore, save
+from learned_opt_base.pytree import host_value
 
 
 @struct.dataclass
@@ -83,9 +84,7 @@ def assert_same_bits(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        if jax.dtypes.issubdtype(e.dtype, jax.dtypes.prng_key):
-            a, e = jax.random.key_data(a), jax.random.key_data(e)
-        assert np.asarray(a).tobytes() == np.asarray(e).tobytes()
+        assert host_value(a).tobytes() == host_value(e).tobytes()
 
 
 def contents(folder):

@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 import optimizers
 from learned_opt_base import Optimizer, find_states, restore, save
+from learned_opt_base.pytree import host_value
 from tests.data.checkpoints.write import FAMILIES, FOLDER, STEPS, advance, start
 
 
@@ -26,10 +27,7 @@ def midway(family):
 
 
 def bits(state):
-    leaves = jax.tree.leaves(state)
-    keys = jax.dtypes.prng_key
-    leaves = [jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, keys) else x for x in leaves]
-    return b"".join(np.asarray(leaf).tobytes() for leaf in leaves)
+    return b"".join(host_value(leaf).tobytes() for leaf in jax.tree.leaves(state))
 
 
 def continue_runs(root):

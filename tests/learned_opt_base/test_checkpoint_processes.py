@@ -22,6 +22,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from learned_opt_base import OptState, restore, save
+from learned_opt_base.pytree import is_key
 
 
 def run_together(function, *argument_lists):
@@ -138,7 +139,7 @@ def assert_same_shards(actual, expected):
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert a.dtype == e.dtype
         assert a.sharding.is_equivalent_to(e.sharding, e.ndim)
-        if jax.dtypes.issubdtype(e.dtype, jax.dtypes.prng_key):
+        if is_key(e):
             a, e = jax.random.key_data(a), jax.random.key_data(e)
         for a_shard, e_shard in zip(a.addressable_shards, e.addressable_shards, strict=True):
             np.testing.assert_array_equal(a_shard.data, e_shard.data)

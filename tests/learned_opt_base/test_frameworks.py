@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import optimizers as o
 from learned_opt_base import to_optax
-from tests.helpers import assert_close, assert_same
+from tests.helpers import assert_close, assert_same, changed_paths
 
 TOKENS = np.arange(6) % 5
 WIDTH = 4
@@ -117,14 +117,6 @@ DECAYED = {
     haiku: {"embed/embeddings", "mlp/~/linear_0/w", "head/w"},
     equinox: {"embed/weight", "conv/weight", "head/layers/0/weight", "head/layers/1/weight"},
 }
-
-
-def changed_paths(before, after):
-    return {
-        jax.tree_util.keystr(keys, simple=True, separator="/").removesuffix("/value")
-        for (keys, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after))
-        if not np.array_equal(old, new)
-    }
 
 
 @pytest.mark.parametrize("framework", DECAYED)

@@ -10,36 +10,19 @@ from flax.training.train_state import TrainState
 
 import optimizers as o
 from learned_opt_base import (
-    Optimizer,
-    StatelessState,
     Wrapper,
     find_states,
     get_count,
     to_optax,
 )
 from optimizers.adam import AdamSlots
-from tests.helpers import assert_close, assert_same, random_tree, run, state_bytes
+from tests.helpers import assert_close, assert_same, random_tree, run, run_optax, state_bytes
+from tests.subclasses import OwnUpdate
 
 STEPS = 6
 NESTED = o.SkipNonFinite(
     o.Accumulate(o.ParamEMA(o.Freeze(o.WeightDecay(o.Adam(o.Linear(0.1)), 0.1), "head/.*"), 0.5), 2)
 )
-
-
-class OwnUpdate(Optimizer):
-    def init(self, params, model_state=None, num_steps=None, key=None):
-        return StatelessState(params, None)
-
-    def update(self, opt_state, grad, model_state=None, key=None):
-        return opt_state.replace(params=jax.tree.map(jnp.subtract, opt_state.params, grad))
-
-
-def run_optax(tx, params, grads):
-    def step(carry, grad):
-        updates, state = tx.update(grad, carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    return jax.jit(lambda p, g: jax.lax.scan(step, (p, tx.init(p)), g)[0])(params, grads)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import optimizers as o
-from tests.helpers import random_tree
+from tests.helpers import changed_paths, random_tree
 
 PARAMS = random_tree(0)
 
@@ -14,11 +14,7 @@ def selected(mask, params=PARAMS):
     """The paths that decay under this mask."""
     opt = o.WeightDecay(o.SGD(1.0), 0.5, mask=mask)
     new = opt.update(opt.init(params), jax.tree.map(jnp.zeros_like, params)).params
-    return {
-        jax.tree_util.keystr(keys, simple=True, separator="/")
-        for (keys, a), b in zip(jax.tree.leaves_with_path(new), jax.tree.leaves(params))
-        if (a != b).any()
-    }
+    return changed_paths(params, new)
 
 
 @pytest.mark.parametrize(

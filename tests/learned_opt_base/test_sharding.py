@@ -14,8 +14,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optimizers as o
-from learned_opt_base import Optimizer, StatelessState, UpdateRule, to_optax
+from learned_opt_base import UpdateRule, to_optax
 from tests.helpers import assert_close, assert_same, random_tree, run
+from tests.subclasses import OwnUpdate
 
 # Two leaves of one shape are sharded differently, and both are large enough for int8.
 SHAPES = {"up": (128, 64), "down": (128, 64), "bias": (64,), "layers": (2, 32, 64)}
@@ -41,14 +42,6 @@ class RowScaled(UpdateRule):
         rows = jax.tree.map(lambda r, g: r + (g * g).mean(-1), slots["rows"], grad)
         direction = jax.tree.map(lambda m, r: m / jnp.sqrt(r)[..., None], total, rows)
         return direction, {"sum": total, "rows": rows}
-
-
-class OwnUpdate(Optimizer):
-    def init(self, params, model_state=None, num_steps=None, key=None):
-        return StatelessState(params, model_state)
-
-    def update(self, opt_state, grad, model_state=None, key=None):
-        return opt_state.replace(params=jax.tree.map(lambda p, g: p - g, opt_state.params, grad))
 
 
 def stacked(opt):

@@ -13,9 +13,10 @@ import optax
 import pytest
 from flax import struct
 
-from learned_opt_base import Optimizer, StatelessState, UpdateRule, Wrapper
+from learned_opt_base import Optimizer, StatelessState, UpdateRule
 from learned_opt_base.testing import check_optimizer
 from optimizers import SGD, SGDM, Adam, Constant, Freeze, Partition, ScaleRate, Stacked, WeightDecay
+from tests.subclasses import Halve
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -38,11 +39,6 @@ class SignMomentum(UpdateRule):
 class Noisy(UpdateRule):
     def direction(self, slots, grad, params, ctx):
         return jax.tree.map(lambda g: g + 9 * jax.random.normal(ctx.key, g.shape), grad), slots
-
-
-class Halve(Wrapper):
-    def transform_grad(self, grad, params, ctx):
-        return jax.tree.map(lambda g: g / 2, grad)
 
 
 class PlainState(struct.PyTreeNode):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optimizers as o
-from tests.helpers import assert_close, assert_same, random_tree, run, state_bytes
+from tests.helpers import assert_close, assert_same, random_tree, run, run_optax, state_bytes
 
 SHAPES = {"kernel": (40, 33), "conv": (2, 34, 36), "bias": (5,), "scalar": ()}
 PARAMS, GRADS = random_tree(0, SHAPES), random_tree(1, SHAPES, leading=(200,))
@@ -49,14 +49,6 @@ PEERS = {
 }
 
 
-def run_optax(tx):
-    def step(carry, grad):
-        updates, state = tx.update(grad, carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    return jax.jit(lambda: jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), GRADS)[0])()
-
-
 def assert_moved_alike(got, want, tolerance):
     for name, start in PARAMS.items():
         moved = np.abs(want[name] - start).max()
@@ -66,7 +58,7 @@ def assert_moved_alike(got, want, tolerance):
 @pytest.mark.parametrize("name", PEERS)
 def test_agrees_with_optax_over_200_steps(name):
     opt, tx = PEERS[name]
-    state, (want, their_state) = run(opt, PARAMS, GRADS), run_optax(tx)
+    state, (want, their_state) = run(opt, PARAMS, GRADS), run_optax(tx, PARAMS, GRADS)
     assert_moved_alike(state.params, want, 2e-4)
     if name == "schedule free":
         averaged = optax.contrib.schedule_free_eval_params(their_state, want)
@@ -74,7 +66,10 @@ def test_agrees_with_optax_over_200_steps(name):
 
 
 def test_bf16_adam_follows_optax_in_float32():
-    got, want = run(o.BF16Adam(0.01), PARAMS, GRADS).params, run_optax(optax.adam(0.01))[0]
+    got, want = (
+        run(o.BF16Adam(0.01), PARAMS, GRADS).params,
+        run_optax(optax.adam(0.01), PARAMS, GRADS)[0],
+    )
     for name in ("kernel", "conv"):
         error = np.linalg.norm(got[name] - want[name])
         assert error < 0.03 * np.linalg.norm(want[name] - PARAMS[name])
