@@ -13,12 +13,11 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import optimizers
 from learned_opt_base import Optimizer, find_states, restore, save
 from learned_opt_base.pytree import host_value
-from tests.data.checkpoints.write import FAMILIES, FOLDER, STEPS, advance, start
+from tests.data.checkpoints.write import FAMILIES, FOLDER, STEPS, advance, assert_continues, start
 
 
 @functools.cache
@@ -59,14 +58,9 @@ def test_a_run_resumed_in_a_new_process_is_the_run_that_never_stopped(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_checkpoint_of_format_1_opens_and_continues(tmp_path, family):
     shutil.unpack_archive(FOLDER / f"{family}.zip", tmp_path)
-    opt, fresh = FAMILIES[family], start(family)
+    fresh = start(family)
     saved = restore(tmp_path, {"state": fresh, "later": fresh.params})
-    reached = opt.eval_params(advance(family, saved["state"], STEPS))
-    before, expected, reached = (
-        ravel_pytree(tree)[0] for tree in (opt.eval_params(saved["state"]), saved["later"], reached)
-    )
-    # Another processor may round a stored moment the other way.
-    assert np.linalg.norm(reached - expected) < 0.01 * np.linalg.norm(expected - before)
+    assert_continues(family, saved["state"], saved["later"])
 
 
 # flax.serialization refuses typed keys, which only the subclass's own state holds.

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
+from jax.flatten_util import ravel_pytree
 
 import optimizers as o
 from learned_opt_base import Optimizer, save
@@ -91,6 +92,15 @@ def advance(family, state, first_step):
         grad = {name: wave(examples + shape, step) for name, shape in shapes(family).items()}
         state = compiled_update(family)(state, grad, {"mean": wave((2,), step)})
     return state
+
+
+def assert_continues(family, state, later):
+    """From a stored `state`, the next steps reach the parameters that they reached back then."""
+    opt = FAMILIES[family]
+    trees = opt.eval_params(state), later, opt.eval_params(advance(family, state, STEPS))
+    before, expected, reached = (ravel_pytree(tree)[0] for tree in trees)
+    # Another processor may round a stored moment the other way.
+    assert np.linalg.norm(reached - expected) < 0.01 * np.linalg.norm(expected - before)
 
 
 def write(family):
