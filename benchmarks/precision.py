@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import optimizers
-from learned_opt_base import Optimizer, Tree, storage
+from learned_opt_base import Optimizer, Tree
+from learned_opt_base.precision import storage
 
 DTYPES = ("float32", "bfloat16", "float16")
 MIXES = tuple(itertools.product(DTYPES, DTYPES))

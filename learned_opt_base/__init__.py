@@ -1,16 +1,16 @@
 """What you subclass, and the tools that work on any optimizer."""
 
-from learned_opt_base.checkpoint import restore, save
-from learned_opt_base.component import Component
-from learned_opt_base.composable import Treatment
-from learned_opt_base.context import Context
-from learned_opt_base.describe import describe
-from learned_opt_base.frozen import replace_frozen
-from learned_opt_base.gate import Admission, Gate
-from learned_opt_base.group import Group
-from learned_opt_base.optax_bridge import to_optax
+from learned_opt_base.checkpoint.saving import restore, save
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.gate import Admission, Gate
+from learned_opt_base.nesting.group import Group
+from learned_opt_base.nesting.protocol import Treatment
+from learned_opt_base.nesting.rule import StepRule, UpdateRule
+from learned_opt_base.nesting.wrapper import Wrapper
+from learned_opt_base.objects.component import Component
+from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
-from learned_opt_base.pytree import Tree
+from learned_opt_base.precision.storage import MomentDtype, zero_moments
 from learned_opt_base.schedule import LearningRate, Rate, Schedule
 from learned_opt_base.selectors import OptionalPattern, Selector, Weights
 from learned_opt_base.state import (
@@ -23,9 +23,9 @@ from learned_opt_base.state import (
     find_states,
     get_count,
 )
-from learned_opt_base.storage import MomentDtype, zero_moments
-from learned_opt_base.update_rule import StepRule, UpdateRule
-from learned_opt_base.wrapper import Wrapper
+from learned_opt_base.tools.describe import describe
+from learned_opt_base.tools.frozen import replace_frozen
+from learned_opt_base.tools.optax_bridge import to_optax
 
 __all__ = [
     "AdapterSlots",

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learned_opt_base.pytree import is_array, is_traced
+from learned_opt_base.objects.pytree import is_array, is_traced
 
 Scalar: TypeAlias = float | jax.Array
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from learned_opt_base.pytree import Tree, is_traced
-from learned_opt_base.sharding import varying_alike
+from learned_opt_base.objects.pytree import Tree, is_traced
+from learned_opt_base.trees.sharding import varying_alike
 
 T = TypeVar("T")
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Self, TypeAlias
 import chex
 import jax
 
-from learned_opt_base import arguments, component
-from learned_opt_base.naming import spell_name
-from learned_opt_base.pytree import Pytree, Tree
+from learned_opt_base import arguments
+from learned_opt_base.objects import component
+from learned_opt_base.objects.naming import spell_name
+from learned_opt_base.objects.pytree import Pytree, Tree
 
 
 class Optimizer(Pytree, abc.ABC):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from learned_opt_base import arguments
 from learned_opt_base.arguments import Fraction, NonNegative, Scalar
-from learned_opt_base.component import Component
 from learned_opt_base.numerics import divide
-from learned_opt_base.pytree import is_traced
+from learned_opt_base.objects.component import Component
+from learned_opt_base.objects.pytree import is_traced
 
 Steps: TypeAlias = Annotated[int | jax.Array, arguments.integer(0, traceable=True)]
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeAlias
 import jax
 
 from learned_opt_base import arguments
-from learned_opt_base.component import Component, builtin
-from learned_opt_base.paths import some_paths
-from learned_opt_base.pytree import Pytree, walk
+from learned_opt_base.objects.component import Component, builtin
+from learned_opt_base.objects.pytree import Pytree, walk
+from learned_opt_base.trees.paths import some_paths
 
 
 def _expression(value: Any) -> str:

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from flax import struct
 
-from learned_opt_base.paths import unbox
-from learned_opt_base.pytree import Tree
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.trees.paths import unbox
 
 T = TypeVar("T")
 

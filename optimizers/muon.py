@@ -23,11 +23,11 @@ from learned_opt_base import (
     zero_moments,
 )
 from learned_opt_base.arguments import Decay, Flag, Positive, PositiveCount
-from learned_opt_base.component import builtin, unbound
 from learned_opt_base.numerics import divide, norm
+from learned_opt_base.objects.component import builtin, unbound
 from learned_opt_base.optimizer import Contained
-from learned_opt_base.paths import quote_path
 from learned_opt_base.selectors import OutAxes
+from learned_opt_base.trees.paths import quote_path
 from optimizers.adam import Adam
 from optimizers.sgdm import apply_momentum
 

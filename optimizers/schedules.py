@@ -16,7 +16,7 @@ from learned_opt_base.arguments import (
     integer,
     sequence,
 )
-from learned_opt_base.component import builtin
+from learned_opt_base.objects.component import builtin
 
 
 @builtin

@@ -5,10 +5,10 @@ import jax
 
 from learned_opt_base import Context, Group, Optimizer, Tree
 from learned_opt_base.arguments import optional
-from learned_opt_base.component import builtin
+from learned_opt_base.objects.component import builtin
 from learned_opt_base.optimizer import OPTIMIZER
-from learned_opt_base.paths import some_paths
 from learned_opt_base.selectors import AnySelector, selector_pairs
+from learned_opt_base.trees.paths import some_paths
 
 
 @builtin

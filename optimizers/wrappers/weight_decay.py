@@ -5,7 +5,7 @@ import jax
 
 from learned_opt_base import Context, Schedule, Tree, Weights, Wrapper
 from learned_opt_base.arguments import NON_NEGATIVE, NonNegative, Scalar, either, one_of, optional
-from learned_opt_base.component import builtin, unbound
+from learned_opt_base.objects.component import builtin, unbound
 from learned_opt_base.selectors import SELECTOR, AnySelector, selector_pairs
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 

@@ -14,7 +14,8 @@ from flax import serialization
 from hypothesis import strategies as st
 
 import optimizers as o
-from learned_opt_base import Optimizer, StatelessState, storage
+from learned_opt_base import Optimizer, StatelessState
+from learned_opt_base.precision import storage
 from learned_opt_base.testing import check_optimizer
 from tests.helpers import assert_same
 

@@ -1,0 +1,1 @@
+"""A state to disk and back."""

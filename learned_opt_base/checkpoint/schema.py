@@ -1,0 +1,95 @@
+"""What a checkpoint records about a state, so that it opens only into one of the same build."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from learned_opt_base.trees.paths import is_box, quote_path
+
+Keys = tuple[str, ...]
+# Each record's class name and each array's `dtype[shape]`, by path, in the order of the tree.
+Schema = dict[Keys, str]
+
+
+class FlatState(NamedTuple):
+    """A state taken apart. None counts as a leaf, so that a number can take its place."""
+
+    treedef: jax.tree_util.PyTreeDef
+    leaves: dict[Keys, Any]
+    schema: Schema
+    num_steps_paths: frozenset[Keys]
+
+
+def flatten(state: Any) -> FlatState:
+    """Dicts, lists, tuples, flax's boxes and None leave no trace in the schema beyond the paths."""
+    schema: Schema = {}
+    num_steps_paths = set()
+    keys_at: dict[tuple[Any, ...], Keys] = {}
+    boxes = set()
+
+    def visit(path: tuple[Any, ...], node: Any) -> bool:
+        keys = keys_at[path[:-1]] if path else ()
+        key = jax.tree_util.keystr(path[-1:], simple=True)
+        if path and not (key == "value" and path[:-1] in boxes):
+            keys += (key,)
+        keys_at[path] = keys
+        if is_box(node):
+            boxes.add(path)
+        elif jax.tree_util.all_leaves([node]):
+            schema[keys] = _describe_array(keys, node)
+        elif dataclasses.is_dataclass(node) or hasattr(type(node), "_fields"):
+            schema[keys] = type(node).__name__
+            if hasattr(node, "params") and hasattr(node, "num_steps"):
+                num_steps_paths.add((*keys, "num_steps"))
+        return node is None
+
+    pairs, treedef = jax.tree.flatten_with_path(state, visit, is_leaf_takes_path=True)
+    leaves: dict[Keys, Any] = {}
+    for path, leaf in pairs:
+        if keys_at[path] in leaves:
+            raise ValueError(f"Two leaves have the path {show(keys_at[path])}: rename one key.")
+        leaves[keys_at[path]] = leaf
+    return FlatState(treedef, leaves, schema, frozenset(num_steps_paths & leaves.keys()))
+
+
+def first_difference(saved: Schema, template: Schema, ignore: frozenset[Keys]) -> str | None:
+    """Says where two schemas first differ, in the template's order, or None if they agree."""
+    for keys in template | saved:
+        if keys not in ignore and saved.get(keys) != template.get(keys):
+            return (
+                f"at {show(keys)} the checkpoint has {saved.get(keys, 'nothing')} "
+                f"and the template has {template.get(keys, 'nothing')}"
+            )
+    return None
+
+
+def show(keys: Keys) -> str:
+    return quote_path("/".join(keys))
+
+
+def as_array(leaf: Any) -> Any:
+    """A Python number as the array that `jit` would make of it; anything else as it is."""
+    if type(leaf) in (bool, int, float, complex):
+        return jnp.asarray(leaf, jax.dtypes.canonicalize_dtype(type(leaf)))
+    return leaf
+
+
+def _describe_array(keys: Keys, leaf: Any) -> str:
+    try:
+        leaf = as_array(leaf)
+    except OverflowError:
+        raise ValueError(
+            f"The number at {show(keys)}, {leaf}, is too large for JAX's integers. "
+            "Give it as np.int64(...)."
+        ) from None
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(f"Call save and restore outside jit: {show(keys)} is a tracer.")
+    if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic):
+        raise TypeError(
+            f"A checkpoint holds only arrays and numbers, but {show(keys)} is a "
+            f"{type(leaf).__name__}."
+        )
+    return f"{leaf.dtype}{list(leaf.shape)}"

@@ -1,0 +1,1 @@
+"""How optimizers contain each other, and the bases that users subclass."""

@@ -1,0 +1,173 @@
+"""What every hook gets besides the trees."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+
+from learned_opt_base import selectors
+from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arrays, split_arrays
+from learned_opt_base.precision.rounding import hash_name
+from learned_opt_base.precision.storage import SlotStorage
+from learned_opt_base.selectors import AnySelector
+from learned_opt_base.trees.paths import Layout, quote_path
+
+
+def _over_layers(f: Callable[..., Any], arrays: list[Any], rest: Any, layer_axes: int) -> Any:
+    if layer_axes == 0:
+        return f(*join_arrays(arrays, rest))
+    layers = max((len(array) for array in arrays if array.ndim), default=None)
+    if layers is None:
+        return f(*join_arrays(arrays, rest))
+    in_axes = [0 if array.ndim and len(array) == layers else None for array in arrays]
+    arrays = [x.squeeze(0) if x.ndim and len(x) != layers else x for x in arrays]
+    return jax.vmap(lambda layer: _over_layers(f, layer, rest, layer_axes - 1), (in_axes,))(arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """The last argument of every hook.
+
+    Attributes:
+        iteration: The real steps taken before this one. A gradient hook outside `Accumulate` or
+            `SkipNonFinite` runs on other calls too, and counts all that reach it.
+        num_steps: The same count for the whole run, or None.
+        key: The random key given to `init` or `update`, or None.
+        model_state: The model's newest state.
+        kwargs: The extra keywords of `init` or `update`, such as `loss`.
+    """
+
+    iteration: Any
+    num_steps: Any
+    key: Any
+    model_state: Tree
+    kwargs: Mapping[str, Any]
+    _layout: Layout
+    _layer_axes: tuple[int, ...] = ()
+    _depth: int = 0
+    _warn: bool = False
+    _storage: SlotStorage | None = None
+    _get_rates: Callable[[], Tree] | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def map_leaves(self, f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+        """Applies the pure function `f` to each leaf, and to each layer of a `Stacked` one.
+
+        The trees are shaped like the parameters, and may hold a subtree or None for each. The
+        result is None where `tree` is. All layers share a scalar, and `f` gets Python values as
+        they are.
+        """
+        apply: Callable[..., Any] = functools.partial(_over_layers, f)
+        if is_compiling():  # Trace `f` once for each shape.
+            apply = jax.jit(apply, static_argnums=(1, 2))
+        return self._layout.map(
+            lambda leaf, layer_axes, *others: apply(*split_arrays((leaf, *others)), layer_axes),
+            tree,
+            self.layer_axes,
+            *rest,
+        )
+
+    def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
+        """`map_leaves` for a tree of slots, with the results rounded as they will be stored.
+
+        A direction computed from these needs no temporary copy of a bfloat16 moment.
+        """
+        new = self.map_leaves(f, slots, *rest)
+        return self._layout.map(self._storage.as_stored, new, slots) if self._storage else new
+
+    def unzip(self, tree: Tree, count: int) -> tuple[Tree, ...]:
+        """Turns the tuples that `map_leaves` returned into `count` trees."""
+        return tuple(self._layout.map(lambda x, i=i: x[i], tree) for i in range(count))
+
+    def map_whole(self, f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+        """`map_leaves` in plain Python and blind to layers, for settings such as `paths`."""
+        return self._layout.map(f, tree, *rest)
+
+    def leaf_keys(self) -> Tree:
+        """A random key for each parameter, and for each layer of a stacked one, made from `key`.
+
+        The optimizers inside and around this one get others.
+        """
+        if self.key is None:
+            raise ValueError("This optimizer draws random numbers: pass a new key= on each call")
+        key = self.key if is_key(self.key) else jax.random.wrap_key_data(self.key)
+
+        def derive(path: str, param: jax.Array, layer_axes: int) -> jax.Array:
+            own = jax.random.fold_in(key, hash_name(f"{self._depth}/{path}"))
+            return jax.random.split(own, param.shape[:layer_axes]) if layer_axes else own
+
+        return self._layout.map(derive, self.paths, self._layout.whole, self.layer_axes)
+
+    @property
+    def paths(self) -> Tree:
+        """Each parameter's path."""
+        return self._layout.unflatten(self._layout.paths)
+
+    @property
+    def layer_axes(self) -> Tree:
+        """How many leading axes of each parameter count layers."""
+        return self._layout.unflatten(self._layer_axes or [0] * len(self._layout.paths))
+
+    def with_layer_axes(self, layer_axes: Tree) -> Self:
+        counts = self._layout.flatten(layer_axes)
+        for path, param, count in zip(self._layout.paths, self._layout.params, counts):
+            if count and count > param.ndim:
+                raise ValueError(
+                    f"{quote_path(path)} has shape {param.shape}: too few for {count} layer axes"
+                )
+        return self.replace(_layer_axes=tuple(count or 0 for count in counts))
+
+    @functools.cached_property
+    def leaf_specs(self) -> Tree:
+        """The shape of one layer of each parameter, and the dtype that it is stored in."""
+        return self._layout.map(
+            lambda param, axes: jax.ShapeDtypeStruct(param.shape[axes:], param.dtype),
+            self._layout.whole,
+            self.layer_axes,
+        )
+
+    @functools.cached_property
+    def rates(self) -> Tree:
+        """In `transform_step`: the `Rate` of each leaf's step."""
+        if self._get_rates is None:
+            raise AttributeError("ctx.rates exists only in Wrapper.transform_step")
+        return self._get_rates()
+
+    def select(self, selector: AnySelector | None, params: Tree) -> Tree:
+        """A bool for each leaf of `params`. None selects them all."""
+        if selector is None:
+            return self._layout.map(lambda _: True, params)
+        return self.choose([(selector, True)], params, default=False)
+
+    def choose(
+        self, pairs: Sequence[tuple[AnySelector, Any]], params: Tree, default: Any = None
+    ) -> Tree:
+        """For each leaf of `params`, the value of the first pair whose selector matches."""
+        for selector, _ in pairs:
+            selectors.check_matches_something(selector, self._layout.known_paths, self._warn)
+        if self._warn:
+            specs = self._layout.flatten(self.leaf_specs)
+            selectors.warn_of_hidden([pair[0] for pair in pairs], self._layout.paths, specs)
+
+        def first_match(_: Any, path: str, spec: jax.ShapeDtypeStruct) -> Any:
+            return next((value for s, value in pairs if selectors.matches(s, path, spec)), default)
+
+        return self._layout.map(first_match, params, self.paths, self.leaf_specs)
+
+    def output_axes(self, out_axes: Sequence[tuple[AnySelector, Any]] | None, params: Tree) -> Tree:
+        """For each leaf, the sorted axes that `out_axes` names as its outputs, or None."""
+
+        def normalize(axes: Any, path: str, spec: jax.ShapeDtypeStruct) -> tuple[int, ...]:
+            axes = (axes,) if isinstance(axes, int) else axes
+            if spec.ndim and not all(-spec.ndim <= axis < spec.ndim for axis in axes):
+                raise ValueError(
+                    f"out_axes gives {axes} for {quote_path(path)}, whose shape is {spec.shape}"
+                )
+            return tuple(sorted({axis % spec.ndim for axis in axes})) if spec.ndim else ()
+
+        chosen = self.choose(out_axes or (), params)
+        return self._layout.map(normalize, chosen, self.paths, self.leaf_specs)

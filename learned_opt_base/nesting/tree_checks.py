@@ -1,0 +1,192 @@
+"""Checks on the trees that users pass in. Every error names a path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from learned_opt_base.objects.pytree import Tree, is_key
+from learned_opt_base.precision.rounding import HALF_PRECISION
+from learned_opt_base.precision.storage import store
+from learned_opt_base.trees.paths import Layout, quote_path, some_paths, spell_path, unbox
+
+_TRAINABLE = (*HALF_PRECISION, jnp.dtype(jnp.float32), jnp.dtype(jnp.float64))
+
+
+def is_numeric(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, jax.Array | int | float | complex)
+
+
+def _check_numeric(leaf: Any, what: str, path: str) -> None:
+    if not is_numeric(leaf):
+        hint = " For an Equinox model, pass eqx.filter(model, eqx.is_array)." * callable(leaf)
+        raise TypeError(
+            f"The {what} at {quote_path(path)} must be an array or a number, got {leaf!r}.{hint}"
+        )
+
+
+def own_copy(leaf: Any) -> jax.Array:
+    """An array with no weak type, whose buffer is nobody else's to lose when it is donated."""
+    if is_key(leaf):  # Its own `copy` fails while `jit` traces, unless it is a tracer.
+        return jax.random.wrap_key_data(own_copy(jax.random.key_data(leaf)), dtype=leaf.dtype)
+    return jnp.array(leaf, dtype=jnp.result_type(leaf))
+
+
+def adopt(tree: Tree, what: str) -> Tree:
+    """A copy of a user's tree, fit to be part of a state."""
+    try:
+        layout = Layout(tree)
+    except ValueError as error:
+        raise TypeError(
+            f"jax cannot flatten the {what} tree. The keys of each dict must be of one sortable "
+            f"type: {error.__cause__ or error}"
+        ) from None
+    for path, leaf in zip(layout.paths, layout.params):
+        _check_numeric(leaf, what, path)
+    return layout.rebox(map(own_copy, layout.params))
+
+
+def trainable(layout: Layout) -> Tree:
+    """The parameters, with None for those that are only carried along: integers, keys, empties."""
+
+    def keep(path: str, leaf: Any) -> Any:
+        if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"The parameter at {quote_path(path)} is {leaf.dtype}. Complex parameters are not "
+                "supported: store the real and imaginary parts as two leaves"
+            )
+        return leaf if leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating) else None
+
+    return layout.unflatten(map(keep, layout.paths, layout.params))
+
+
+def check_trainable_dtypes(layout: Layout, params: Tree) -> None:
+    for path, leaf in zip(layout.paths, layout.flatten(params)):
+        if leaf is not None and leaf.dtype not in _TRAINABLE:
+            raise TypeError(
+                f"The parameter at {quote_path(path)} is {leaf.dtype}, too coarse to train. "
+                "Freeze it, or use bfloat16, float16, float32 or float64"
+            )
+
+
+def align(layout: Layout, tree: Tree, what: str) -> list[Any]:
+    """The leaves of `tree` in the parameters' order, with None for those that it lacks.
+
+    Containers need not be of the same type: a dict matches a `FrozenDict`, and a list a tuple.
+    """
+    flat, treedef = jax.tree.flatten_with_path(unbox(tree))
+    if treedef == layout.treedef:
+        return [leaf for _, leaf in flat]
+    by_path = {spell_path(keys): leaf for keys, leaf in flat}
+    leaves = [by_path.pop(path, None) for path in layout.paths]
+    if by_path:
+        lacking = [path for path, leaf in zip(layout.paths, leaves) if leaf is None]
+        raise ValueError(
+            f"The {what} has a leaf at {some_paths(by_path)}, where none is expected"
+            + (f", and lacks {some_paths(lacking)}" if lacking else "")
+        )
+    return leaves
+
+
+def _check_shape(leaf: Any, shape: tuple[int, ...], what: str, path: str) -> None:
+    if jnp.shape(leaf) != shape:
+        raise ValueError(
+            f"The {what} at {quote_path(path)} has shape {jnp.shape(leaf)}, but {shape} is expected"
+        )
+
+
+def with_slots(result: Any, owner: Any, hook: str) -> tuple[Any, Tree]:
+    """What a hook returned, which must be a pair that ends with the slots."""
+    if type(result) is not tuple or len(result) != 2:
+        raise TypeError(
+            f"{type(owner).__name__}.{hook} must return a pair: its result, then the slots"
+        )
+    return result
+
+
+def check_like(layout: Layout, tree: Tree, params: Tree, what: str) -> None:
+    """Checks that what a hook returned has a leaf of the right shape for each of `params`."""
+    try:
+        leaves = layout.flatten(tree)
+    except ValueError as error:
+        raise ValueError(f"The {what} must be a tree shaped like the parameters: {error}") from None
+    for path, leaf, param in zip(layout.paths, leaves, layout.flatten(params)):
+        if param is not None:
+            _check_numeric(leaf, what, path)
+            _check_shape(leaf, param.shape, what, path)
+
+
+def gradients(layout: Layout, grad: Tree, plan: Sequence[Any]) -> Tree:
+    """The gradient of each leaf that `plan` trains, checked, and None for the others."""
+    leaves, examples = align(layout, grad, "gradient"), None
+    for index, (path, param, treatment) in enumerate(zip(layout.paths, layout.params, plan)):
+        leaf = leaves[index]
+        if treatment is None:
+            leaves[index] = None
+            continue
+        if leaf is None:
+            raise ValueError(
+                f"The gradient at {quote_path(path)} is missing or None. Only a frozen parameter "
+                "can go without one"
+            )
+        _check_numeric(leaf, "gradient", path)
+        if getattr(leaf, "dtype", None) == jax.dtypes.float0 or jnp.iscomplexobj(leaf):
+            raise TypeError(f"The gradient at {quote_path(path)} must be real, got {leaf!r}")
+        shape = jnp.shape(leaf)
+        if not treatment.per_example:
+            _check_shape(leaf, param.shape, "gradient", path)
+            continue
+        if examples is None and len(shape) > param.ndim and shape[0] > 0:
+            examples = shape[0]
+        if shape != (examples, *param.shape):
+            expected = ", ".join(map(str, (examples or "examples", *param.shape)))
+            raise ValueError(
+                f"The gradient at {quote_path(path)} has shape {shape}, but ({expected}) is "
+                f"expected: a leading axis of examples before the parameter's {param.shape}"
+            )
+    return layout.unflatten(leaves)
+
+
+def replacement(old: Tree, new: Tree, what: str, step: Any) -> Tree:
+    """A copy of `new` with the containers, shapes and dtypes of `old`."""
+    layout = Layout(old)
+
+    def conform(path: str, stored: Any, leaf: Any) -> jax.Array:
+        if leaf is None:
+            raise ValueError(f"The {what} at {quote_path(path)} is missing or None")
+        _check_numeric(leaf, what, path)
+        _check_shape(leaf, stored.shape, what, path)
+        if jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(stored):
+            raise TypeError(f"The {what} at {quote_path(path)} must be real")
+        return store(own_copy(leaf), stored.dtype, step, f"{what}/{path}")
+
+    return layout.rebox(map(conform, layout.paths, layout.params, align(layout, new, what)))
+
+
+def next_model_state(stored: Tree, given: Tree, step: Any) -> Tree:
+    if given is None:
+        return stored
+    if is_numeric(given) and jnp.ndim(given) == 0 and not is_numeric(stored):
+        raise TypeError(
+            "update got a bare scalar as model_state, its third argument, but init got no such "
+            "state. If this is the loss, write loss=..."
+        )
+    if not jax.tree.leaves(stored):
+        return adopt(given, "model state")
+    return replacement(stored, given, "model state", step)
+
+
+def without_shared_buffers(tree: Tree, others: Tree = None) -> Tree:
+    """Copies each array that `tree` holds twice or shares with `others`, which breaks donation."""
+    seen = set(map(id, jax.tree.leaves(others)))
+
+    def unshare(leaf: Any) -> Any:
+        is_own = isinstance(leaf, jax.Array) and id(leaf) not in seen
+        seen.add(id(leaf))
+        return leaf if is_own and not getattr(leaf, "weak_type", False) else own_copy(leaf)
+
+    return jax.tree.map(unshare, tree)

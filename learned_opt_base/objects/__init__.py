@@ -1,0 +1,1 @@
+"""Objects as values: flattening, equality, checked fields, names and gin."""

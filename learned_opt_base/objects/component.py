@@ -1,0 +1,217 @@
+"""The base of every class whose fields are its arguments: checked once, then immutable."""
+
+import abc
+import dataclasses
+import difflib
+import inspect
+import sys
+import types
+import typing
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import gin
+
+from learned_opt_base import arguments
+from learned_opt_base.objects.naming import settings, spell_name
+from learned_opt_base.objects.pytree import Pytree, holds_functions, walk
+
+C = TypeVar("C", bound="Component")
+F = TypeVar("F", bound=Callable[..., Any])
+P = TypeVar("P", bound=Pytree)
+
+
+class _SealsInstances(abc.ABCMeta):
+    """Seals after `__init__`, so that a subclass has no `super()` call to forget."""
+
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return super().__call__(*args, **kwargs)._seal()
+
+        @property
+        def __signature__(cls) -> inspect.Signature:
+            return inspect.signature(types.MethodType(cls.__init__, cls))
+
+
+def _check_of(hint: Any) -> arguments.Check | None:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return next((arg for arg in args if isinstance(arg, arguments.Check)), None)
+    if origin in (typing.Union, types.UnionType) and len(args) == 2 and args[1] is type(None):
+        check = _check_of(args[0])
+        return check and arguments.optional(check)
+    return arguments.PLAIN_FLOAT if hint is float else None
+
+
+def _own_hints(cls: type) -> dict[str, Any]:
+    hints = {}
+    module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
+    for name, hint in inspect.get_annotations(cls).items():
+        try:
+            hints[name] = eval(hint, module) if isinstance(hint, str) else hint
+        except NameError:  # A postponed annotation may name what only a type checker imports.
+            continue
+    return hints
+
+
+def _adopt_new_defaults(cls: type) -> None:
+    """A dataclass would ignore `beta1 = 0.5` in a subclass, for want of an annotation."""
+    hints = dict(inspect.get_annotations(cls))
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        if (name := field.name) in vars(cls) and name not in hints:
+            default = dataclasses.field(default=vars(cls)[name], kw_only=field.kw_only)
+            setattr(cls, name, default)
+            hints[name] = Any
+    cls.__annotations__ = hints
+
+
+def _warn_of_misspelt_hooks(cls: type) -> None:
+    inherited = {name for base in cls.__bases__ for name in dir(base) if not name.startswith("_")}
+    for name, value in vars(cls).items():
+        if inspect.isfunction(value) and not name.startswith("_") and name not in inherited:
+            for hook in set(difflib.get_close_matches(name, inherited, 1, 0.9)) - set(vars(cls)):
+                warnings.warn(
+                    f"Nothing calls {cls.__name__}.{name}. Did you mean {hook}?", stacklevel=2
+                )
+
+
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
+class Component(Pytree, metaclass=_SealsInstances):
+    """An immutable pytree whose annotated class attributes are its constructor's arguments."""
+
+    _checks: ClassVar[dict[str, arguments.Check]] = {}
+    _has_own_init: ClassVar[bool] = False
+    _is_builtin: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _warn_of_misspelt_hooks(cls)
+        _adopt_new_defaults(cls)
+        cls._is_builtin = False
+        cls._has_own_init = cls._has_own_init or "__init__" in vars(cls)
+        dataclasses.dataclass(cls, init=not cls._has_own_init, repr=False, eq=False)
+        inherited = {
+            name: check
+            for base in reversed(cls.__mro__[1:])
+            for name, check in vars(base).get("_checks", {}).items()
+        }
+        cls._checks = dict(inherited)
+        for name, hint in _own_hints(cls).items():
+            check = _check_of(hint)
+            # Giving `learning_rate: float` another default must not cost it its check.
+            if check and (name not in inherited or check.convert is not arguments._plain_float):
+                cls._checks[name] = check
+
+    def validate(self) -> None:
+        """Hook: raises if the arguments do not fit together. Those of the bases run first."""
+
+    def _seal(self) -> Self:
+        for name, value in settings(self).items():
+            check = self._checks.get(name)
+            vars(self)[name] = check.apply(type(self).__name__, name, value) if check else value
+        for cls in reversed(type(self).__mro__):
+            if "validate" in vars(cls):
+                vars(cls)["validate"](self)
+        object.__setattr__(self, "_flat", self._flatten())
+        return self
+
+    def _is_static(self, name: str) -> bool:
+        field = getattr(self, "__dataclass_fields__", {}).get(name)
+        return field is not None and not field.metadata.get("pytree_node", True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_flat", None) is not None:
+            raise dataclasses.FrozenInstanceError(
+                f"{type(self).__name__} is immutable: use .replace({name}=...) for a changed copy"
+            )
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"{type(self).__name__} is immutable")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        object.__setattr__(self, "_flat", self._flatten())
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in settings(self).items())
+        return f"{type(self).__name__}({shown})"
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed, checked like a new object."""
+        return replace(self, changes)
+
+
+def unbound(cls: Callable[..., P], /, *args: Any, **kwargs: Any) -> P:
+    """`cls(*args, **kwargs)`, whatever gin has bound for the class."""
+    assert isinstance(cls, type)
+    self: Any = object.__new__(cls)
+    inspect.unwrap(type(self).__init__)(self, *args, **kwargs)
+    return _sealed(self)
+
+
+def _sealed(node: P) -> P:
+    return node._seal() if isinstance(node, Component) else node
+
+
+def replace(node: P, changes: dict[str, Any]) -> P:
+    cls, current = type(node), settings(node)
+    parameters = list(inspect.signature(cls.__init__).parameters)[1:]
+    if changes.keys() <= set(parameters) and _can_rebuild(node, parameters):
+        return unbound(cls, **{name: current[name] for name in parameters} | changes)
+    if unknown := sorted(changes.keys() - current.keys()):
+        raise TypeError(
+            f"{cls.__name__} has no argument {unknown[0]!r}; it has {', '.join(current)}"
+        )
+    copy = object.__new__(cls)
+    vars(copy).update(current | changes)
+    return _sealed(copy)
+
+
+def _can_rebuild(node: Pytree, parameters: list[str]) -> bool:
+    """Whether `__init__`, which renews what it derives, kept each argument just as it came."""
+    current = settings(node)
+    if not set(parameters) <= current.keys():
+        return False
+    if isinstance(node, Component) and not node._has_own_init:
+        return True
+    again = unbound(type(node), **{name: current[name] for name in parameters})
+    return spell_name(again) == spell_name(node)
+
+
+def configurable(target: F) -> F:
+    """Registers a class or a function with gin as `optimizers.<name>`, even if gin is locked."""
+    with gin.unlock_config():
+        return gin.configurable(target, module="optimizers")
+
+
+def builtin(cls: type[C]) -> type[C]:
+    """Marks one of the library's own classes, and makes it `configurable`."""
+    cls._is_builtin = True
+    return configurable(cls)
+
+
+def gin_alias(name: str) -> Callable[[type[C]], type[C]]:
+    """Gives a class a second name in gin."""
+
+    def register(cls: type[C]) -> type[C]:
+        def build(*args: Any, **kwargs: Any) -> C:
+            return cls(*args, **kwargs)
+
+        # Without defaults, which gin would record and which would then hide the class's bindings.
+        parameters = inspect.signature(cls).parameters.values()
+        bare = [parameter.replace(default=parameter.empty) for parameter in parameters]
+        vars(build)["__signature__"] = inspect.Signature(bare)
+        build.__name__ = name
+        configurable(build)
+        return cls
+
+    return register
+
+
+def runs_no_user_code(root: Pytree) -> bool:
+    return all(
+        getattr(node, "_is_builtin", False) and not holds_functions(node) for node in walk(root)
+    )

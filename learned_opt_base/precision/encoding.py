@@ -1,0 +1,123 @@
+"""Slots that are stored in a code of their own."""
+
+import abc
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from learned_opt_base.precision.rounding import Seed, from_bits, noise, to_bits
+
+
+class Encoded(struct.PyTreeNode, abc.ABC):
+    """One stored array. `init_slots` returns these, and the other hooks see them decoded."""
+
+    @abc.abstractmethod
+    def decode(self) -> jax.Array:
+        """The value, in float32."""
+
+    @abc.abstractmethod
+    def encode(self, value: jax.Array, seed: Seed) -> Self:
+        """`value` in the same code."""
+
+
+MIN_INT8_SIZE = 8192
+_MIN_BLOCK = 128
+# A code keeps from 10 down to 2 of float32's 23 mantissa bits.
+_FEWEST_DROPPED, _MOST_DROPPED = 13, 21
+_DROPPED_MASK = 31
+_INFINITY, _NAN = 0x7F800000, 0x7FC00000
+
+
+class _Blocks:
+    """Cuts an array into blocks of 128 to 255 elements that no usual sharding cuts across.
+
+    Each axis is halved as often as the size of a block allows, and what is left is cut in a row.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        grid = [length & -length for length in shape]
+        while math.prod(shape) < _MIN_BLOCK * math.prod(grid):
+            grid[grid.index(max(grid))] //= 2
+        self.shape, self.grid = shape, tuple(grid)
+        self.cell = tuple(length // parts for length, parts in zip(shape, grid))
+        self.count = math.prod(self.cell) // _MIN_BLOCK
+        self.length = -(-math.prod(self.cell) // self.count)
+        self.order = (*range(0, 2 * len(shape), 2), *range(1, 2 * len(shape), 2))
+
+    def extremes(self, bits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The largest of each block, and the smallest that is not 0."""
+        x = bits.reshape([n for axis in zip(self.grid, self.cell) for n in axis])
+        x = x.transpose(self.order).reshape(*self.grid, -1)
+        padding = [(0, 0)] * len(self.grid) + [(0, self.count * self.length - x.shape[-1])]
+        x = jnp.pad(x, padding).reshape(*self.grid, self.count, self.length)
+        # As two reductions, each would first write its whole input to memory on a CPU.
+        return jax.lax.reduce(
+            (x, jnp.where(x == 0, _NAN, x)),
+            (np.int32(0), np.int32(_NAN)),
+            lambda a, b: (jnp.maximum(a[0], b[0]), jnp.minimum(a[1], b[1])),
+            [x.ndim - 1],
+        )
+
+    def spread(self, per_block: jax.Array) -> jax.Array:
+        x = jnp.repeat(per_block, self.length, axis=-1)[..., : math.prod(self.cell)]
+        x = x.reshape(*self.grid, *self.cell).transpose(np.argsort(self.order).tolist())
+        return x.reshape(self.shape)
+
+
+class Int8(Encoded):
+    """One byte a number, and one float32 scale a block (after Dettmers et al. 2022).
+
+    A code is a short float that counts down from the block's largest magnitude, the scale. Each
+    block keeps as many mantissa bits as its range leaves room for, and notes how many it dropped
+    in the scale's last five bits. Every code is a float32 with trailing zeros, so a number that
+    did not change is stored exactly again when the scale moves.
+
+    Attributes:
+        codes: int8, or uint8 for numbers that are never negative. Those are never stored as 0
+            unless they are 0, since a rule divides by them.
+        scales: One for each block.
+    """
+
+    codes: jax.Array
+    scales: jax.Array
+
+    @classmethod
+    def zeros_like(cls, x: jax.Array, signed: bool) -> Self:
+        blocks = _Blocks(x.shape)
+        codes = jnp.zeros_like(x, jnp.int8 if signed else jnp.uint8)
+        return cls(codes, jnp.zeros((*blocks.grid, blocks.count), jnp.float32))
+
+    def _unpack(self, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each element, the bits dropped and the short float that code 0 would stand for."""
+        bits = _Blocks(self.codes.shape).spread(to_bits(scales).astype(jnp.int32))
+        dropped = bits & _DROPPED_MASK
+        return dropped, (bits >> dropped) - jnp.iinfo(self.codes.dtype).max
+
+    def decode(self) -> jax.Array:
+        dropped, origin = self._unpack(self.scales)
+        codes = self.codes.astype(jnp.int32)
+        return jnp.sign(codes) * from_bits(jnp.maximum(origin + jnp.abs(codes), 0) << dropped)
+
+    def encode(self, value: jax.Array, seed: Seed) -> Self:
+        value = jax.lax.stop_gradient(value).astype(jnp.float32)
+        levels = jnp.iinfo(self.codes.dtype).max
+        bits = jnp.minimum(to_bits(jnp.abs(value)), _NAN).astype(jnp.int32)
+        largest, smallest = _Blocks(value.shape).extremes(bits)
+        # The floor keeps the scale a normal number, which no device flushes to zero.
+        largest = jnp.maximum(largest, 1 << 23)
+        needed = 32 - jax.lax.clz(jnp.maximum(largest - smallest, 0) // (levels - 2))
+        dropped = jnp.clip(needed, _FEWEST_DROPPED, _MOST_DROPPED)
+        top = (largest + (1 << dropped) - 1) >> dropped
+        top -= (largest < _INFINITY) & (top << dropped == _INFINITY)
+        scales = from_bits(top << dropped | dropped)
+
+        dropped, origin = self._unpack(scales)
+        jitter = noise(seed, value.shape, dropped.astype(jnp.uint32)).astype(jnp.int32)
+        lowest = int(self.codes.dtype == jnp.uint8)
+        codes = jnp.clip(((bits + jitter) >> dropped) - origin, lowest, levels)
+        codes = jnp.where(value < 0, -codes, jnp.where(bits == 0, 0, codes))
+        return self.replace(codes=codes.astype(self.codes.dtype), scales=scales)

@@ -1,0 +1,138 @@
+"""Between the dtype that a number is stored in and the one that it is computed in."""
+
+import functools
+from typing import Annotated, Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base import arguments
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.precision.encoding import MIN_INT8_SIZE, Encoded, Int8
+from learned_opt_base.precision.rounding import HALF_PRECISION, Seed, round_stochastically
+from learned_opt_base.trees.paths import quote_path, spell_path
+
+_DTYPE_NAME = arguments.one_of("float32", "bfloat16", "int8")
+
+
+def _dtype_name(value: Any) -> str:
+    is_dtype = isinstance(value, type | jnp.dtype)
+    return _DTYPE_NAME.convert(jnp.dtype(value).name if is_dtype else value)
+
+
+MOMENT_DTYPE = arguments.optional(arguments.Check(_DTYPE_NAME.allowed, _dtype_name))
+AnyDtype: TypeAlias = jax.typing.DTypeLike | None
+MomentDtype: TypeAlias = Annotated[AnyDtype, MOMENT_DTYPE]
+
+
+def zero_moments(params: Tree, dtype: AnyDtype = None, *, signed: bool = True) -> Tree:
+    """Zeros for `init_slots`, to be stored in a `MomentDtype`.
+
+    Args:
+        params: The tree to take the shapes from.
+        dtype: None stands for the dtype of the arithmetic.
+        signed: False promises numbers >= 0, such as second moments, which doubles int8's range.
+    """
+
+    if (
+        dtype is not None
+        and jnp.dtype(dtype) != jnp.int8
+        and not jnp.issubdtype(dtype, jnp.floating)
+    ):
+        raise ValueError(f"zero_moments: dtype must be a floating type or int8, got {dtype!r}")
+
+    def zeros(param: jax.Array) -> Any:
+        if dtype is None or jnp.dtype(dtype) != jnp.int8:
+            return jnp.zeros_like(param, dtype)
+        if param.size < MIN_INT8_SIZE:
+            return jnp.zeros_like(param, jnp.float32)
+        return Int8.zeros_like(param, signed)
+
+    return jax.tree.map(zeros, params)
+
+
+def compute_dtype(dtype: Any) -> Any:
+    return jnp.dtype(jnp.float32) if dtype in HALF_PRECISION else dtype
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    """`x` with this dtype and no weak type. Most values have both already, and cost nothing."""
+    if isinstance(x, jax.Array) and x.dtype == dtype and not getattr(x, "weak_type", False):
+        return x
+    return jnp.asarray(x, dtype)
+
+
+def store(value: Any, dtype: Any, step: Any, name: str) -> jax.Array:
+    """`value` in `dtype`, rounded stochastically if that is a half-precision type."""
+    if jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        raise TypeError(
+            f"{name} began as {dtype}, and cannot hold a float. Begin it with 0.0, not 0"
+        )
+    if dtype in HALF_PRECISION and getattr(value, "dtype", None) != dtype:
+        return round_stochastically(value, Seed.of(step, name), dtype)
+    return cast(value, dtype)
+
+
+def _is_encoded(node: object) -> bool:
+    return isinstance(node, Encoded)
+
+
+# One for each class, since jax takes two dataclasses with equally many fields for the same.
+_compiled = functools.cache(jax.jit)
+
+
+class SlotStorage:
+    """Hands the slots of one optimizer to its hooks in full precision, and stores what returns."""
+
+    def __init__(self, slots: Tree, step: Any, owner: str) -> None:
+        self._slots, self._step, self._owner = slots, step, owner
+        self._stored, self._treedef = jax.tree.flatten(slots, _is_encoded)
+        self._loaded = [
+            _compiled(type(x).decode)(x) if _is_encoded(x) else cast(x, compute_dtype(x.dtype))
+            for x in self._stored
+        ]
+        self._position = {id(x): i for i, x in enumerate(self._loaded)}
+        # By position and the id of a full-precision value: that value, and its stored form.
+        self._known = {(i, id(x)): (x, self._stored[i]) for i, x in enumerate(self._loaded)}
+
+    def load(self) -> Tree:
+        return jax.tree.unflatten(self._treedef, self._loaded)
+
+    def as_stored(self, new: Any, old: Any) -> Any:
+        """`new` as it will be read back once it has taken the place of the loaded slot `old`."""
+        position = self._position.get(id(old))
+        if position is None or _is_encoded(self._stored[position]):
+            return new
+        stored = self._store_leaf(position, new)
+        loaded = cast(stored, old.dtype)
+        self._known[position, id(loaded)] = (loaded, stored)
+        return loaded
+
+    def store(self, slots: Tree) -> Tree:
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(slots)
+        if treedef != self._treedef:
+            raise ValueError(
+                f"{self._owner} must return slots shaped like those of its init_slots. "
+                f"It returned {treedef} for {self._treedef}"
+            )
+        return treedef.unflatten([self._store_leaf(i, x) for i, x in enumerate(leaves)])
+
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        flat = jax.tree.leaves_with_path(self._slots, _is_encoded)
+        return [spell_path(keys) for keys, _ in flat]
+
+    def _store_leaf(self, position: int, value: Any) -> Any:
+        if known := self._known.get((position, id(value))):
+            return known[1]
+        stored, shape = self._stored[position], self._loaded[position].shape
+        if jnp.shape(value) != shape:
+            raise ValueError(
+                f"{self._owner} changed the shape of its slot at "
+                f"{quote_path(self._paths[position])} from {shape} to {jnp.shape(value)}"
+            )
+        name = f"slots/{self._paths[position]}"
+        if _is_encoded(stored):
+            return _compiled(type(stored).encode)(stored, value, Seed.of(self._step, name))
+        return store(value, stored.dtype, self._step, name)

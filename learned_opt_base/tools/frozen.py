@@ -1,0 +1,79 @@
+"""Which leaves an optimizer freezes."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base.nesting.adapter import Adapter, composable
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.group import Group
+from learned_opt_base.nesting.protocol import Composable
+from learned_opt_base.nesting.wrapper import Wrapper
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.optimizer import OPTIMIZER, Optimizer
+from learned_opt_base.trees.paths import Layout
+
+
+def replace_frozen(opt: Optimizer, tree: Tree, replacement: Any) -> Tree:
+    """`tree` with `replacement` for each leaf that `opt` freezes, however that was nested.
+
+    Args:
+        opt: The optimizer.
+        tree: It has the parameters' paths, and any leaves: gradients, norms, labels. A None stays.
+            A selector that reads shapes or dtypes reads those of `tree`.
+        replacement: What goes in the place of a frozen leaf, such as 0.0 or None.
+    """
+    inner = composable(OPTIMIZER.apply("replace_frozen", "opt", opt))
+    # A None in `tree` still has a path, which a pattern may be the only one to match.
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda leaf: leaf is None)
+    layout = Layout(jax.tree.unflatten(treedef, map(_spec, leaves)))
+    ctx = _AnyRank(0, None, None, None, {}, layout)
+
+    def frozen_among(specs: list[Any]) -> set[str]:
+        return _frozen_paths(inner, layout.unflatten(specs), ctx)
+
+    specs = [None if leaf is None else spec for leaf, spec in zip(leaves, layout.params)]
+    try:
+        frozen = frozen_among(specs)
+    except ValueError:
+        # The groups of a `Partition` need not cover the integers among the parameters.
+        floats = [s if s is None or jnp.issubdtype(s.dtype, jnp.floating) else None for s in specs]
+        if all(spec is None for spec in floats):
+            raise
+        frozen = frozen_among(floats)
+    return jax.tree.unflatten(
+        treedef,
+        [replacement if path in frozen else leaf for leaf, path in zip(leaves, layout.paths)],
+    )
+
+
+class _AnyRank(Context):
+    """Lets a scalar, such as a norm, stand for a stacked leaf."""
+
+    def with_layer_axes(self, layer_axes: Tree) -> Self:
+        return self.replace(_layer_axes=tuple(n or 0 for n in self._layout.flatten(layer_axes)))
+
+
+def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", jnp.float32))
+
+
+def _frozen_paths(opt: Optimizer, specs: Tree, ctx: Context) -> set[str]:
+    """Asks only the hooks that freeze: the others of `plan` refuse leaves of the wrong shape."""
+
+    def paths(tree: Tree) -> set[str]:
+        return set(jax.tree.leaves(ctx.map_whole(lambda _, path: path, tree, ctx.paths)))
+
+    if isinstance(opt, Adapter) and isinstance(opt.opt, Composable):
+        opt = opt.opt
+    if isinstance(opt, Wrapper):
+        is_frozen = opt.frozen_leaves(specs, ctx)
+        left = ctx.map_whole(lambda spec, frozen: None if frozen else spec, specs, is_frozen)
+        inside = _frozen_paths(opt._inner, left, opt.inner_context(left, ctx))
+        return inside | (paths(specs) - paths(left))
+    if isinstance(opt, Group):
+        shares = list(opt._shares(specs, ctx))
+        unassigned = paths(specs).difference(*(paths(share) for _, share in shares))
+        return unassigned.union(*(_frozen_paths(member, share, ctx) for member, share in shares))
+    return set()

@@ -1,0 +1,87 @@
+"""Any optimizer as an optax transformation, and what a contained transformation needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from learned_opt_base.nesting import tree_checks
+from learned_opt_base.nesting.adapter import composable
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.outermost import advance, start
+from learned_opt_base.objects.pytree import Tree, is_key
+from learned_opt_base.optimizer import OPTIMIZER, Optimizer
+from learned_opt_base.precision.storage import compute_dtype
+from learned_opt_base.state import OptState
+from learned_opt_base.trees.paths import Layout, some_paths
+
+
+def _as_arrays(params: Tree) -> Tree:
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(params)):
+        return params
+    return tree_checks.adopt(params, "parameter")
+
+
+def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformationExtraArgs:
+    """An optax transformation that moves the parameters as `opt` does.
+
+    Its state is an `OptState` without parameters. Unless `opt` has its own `update`,
+    `opt.metrics(state)` works on it, and so does `opt.eval_params(opt.set_params(state, params))`.
+    Its `update` needs `params`, and hands extra keywords on. The updates of half-precision
+    parameters are float32, so that `optax.apply_updates` lands exactly on the rounded value.
+
+    Args:
+        opt: The optimizer.
+        num_steps: The number of updates in the run, for schedules that need it.
+    """
+    inner = composable(OPTIMIZER.apply("to_optax", "opt", opt))
+
+    def init(params: Tree) -> OptState:
+        params = _as_arrays(params)
+        layout = Layout(params)
+        if keys := [path for path, leaf in zip(layout.paths, layout.params) if is_key(leaf)]:
+            raise TypeError(
+                f"to_optax: optax cannot add an update to the random key at {some_paths(keys)}. "
+                "Keep it out of the parameters"
+            )
+        return start(inner, params, None, num_steps, None, {}).replace(params=None)
+
+    def update(updates: Tree, state: OptState, params: Tree = None, **kwargs: Any) -> Any:
+        if params is None:
+            raise ValueError("to_optax keeps no parameters: call update(grad, state, params)")
+        key = kwargs.pop("key", None)
+        if "value" in kwargs:
+            kwargs.setdefault("loss", kwargs["value"])
+        if not isinstance(state, OptState):
+            raise TypeError(
+                "to_optax: update takes the gradient, then the OptState from init; "
+                f"got {type(state).__name__} as the state"
+            )
+        params = _as_arrays(params)
+        state = state.replace(params=params, state=kwargs.pop("model_state", None))
+        changes, state = advance(inner, state, updates, None, key, kwargs, as_updates=True)
+        leaves = [
+            jnp.zeros_like(param, compute_dtype(param.dtype)) if change is None else change
+            for param, change in zip(jax.tree.leaves(params), changes)
+        ]
+        return jax.tree.unflatten(jax.tree.structure(params), leaves), state.replace(state=None)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:
+    """`f`, a function of the user's own tree, as a function of the leaves that a hook sees."""
+    layout = ctx._layout
+
+    @functools.wraps(f)  # optax reads the signature to choose the keywords.
+    def call(params: Tree, **kwargs: Any) -> Any:
+        leaves = [
+            seen.astype(stored.dtype) if jax.tree.leaves(seen) else stored
+            for seen, stored in zip(layout.flatten(params), layout.params)
+        ]
+        return f(layout.rebox(leaves), **kwargs)
+
+    return call

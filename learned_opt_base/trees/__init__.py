@@ -1,0 +1,1 @@
+"""The parameter tree: its paths, the owner of each slot, and sharding."""

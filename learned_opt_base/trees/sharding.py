@@ -1,0 +1,166 @@
+"""Keeps each slot where its parameter is, on Auto and Explicit meshes."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from learned_opt_base.objects.pytree import Tree, is_traced, join_arrays, split_arrays
+from learned_opt_base.trees.paths import KeyPath, Layout, SlotAxes, slot_axes
+from learned_opt_base.trees.tie import tie
+
+
+def _sharding(x: Any) -> NamedSharding | None:
+    """Under `jit` this shows Explicit axes only. None off a mesh."""
+    sharding = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _is_pinned(x: Any) -> bool:
+    return not is_traced(x) and getattr(x, "committed", False)
+
+
+def _spec_along(shape: tuple[int, ...], axes: SlotAxes, sharding: NamedSharding) -> PartitionSpec:
+    def names_for(length: int, axis: int | None) -> Any:
+        names = None if axis is None or axis >= len(sharding.spec) else sharding.spec[axis]
+        each = names if isinstance(names, tuple) else (names,) * (names is not None)
+        return None if length % math.prod(sharding.mesh.shape[name] for name in each) else names
+
+    spec = list(map(names_for, shape, axes))
+    # Spelled as `jit` spells its results, so that the second update finds the first in the cache.
+    while spec and spec[-1] is None and not sharding.mesh.explicit_axes:
+        spec.pop()
+    return PartitionSpec(*spec)
+
+
+def _tie_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
+    """Only the compiler knows an Auto sharding, so this ties the slot to a sample of `param`."""
+    kept = {axis: index for index, axis in enumerate(axes) if axis is not None}
+    strides = [n // slot.shape[kept[a]] if a in kept else n for a, n in enumerate(param.shape)]
+    sample = jax.lax.slice(param, [0] * param.ndim, param.shape, strides)
+    sample = sample.squeeze([axis for axis in range(param.ndim) if axis not in kept])
+    sample = jax.lax.broadcast_in_dim(sample, slot.shape, tuple(kept.values()))
+    # The zeros of two leaves would otherwise be merged into one array with one sharding.
+    return tie(jax.lax.optimization_barrier((slot, sample))[0], sample)
+
+
+def _shard_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
+    sharding = _sharding(param)
+    if sharding is None or sharding.mesh.manual_axes:
+        return slot
+    is_split = any(axis is not None for axis in axes)
+    if slot.shape != param.shape or not is_split:
+        sharding = sharding.update(spec=_spec_along(slot.shape, axes, sharding))
+    if not is_traced(param):
+        return jax.device_put(slot, sharding)
+    if sharding.mesh.explicit_axes:
+        slot = jax.sharding.reshard(slot, sharding)
+    if sharding.mesh.auto_axes and is_split:
+        slot = with_auto_axes(lambda s, p: _tie_along(s, p, axes), (slot, param), like=slot)
+    return slot
+
+
+def _replicate(x: jax.Array, beside: jax.Array) -> jax.Array:
+    """`x` on the mesh of `beside`, unless it is on a mesh already."""
+    if _sharding(x):
+        return x
+    x = _shard_along(x, beside, (None,) * x.ndim)
+    # `jit` drops arguments that nothing uses, and with the last of them it loses the devices.
+    return jax.lax.optimization_barrier((x, beside))[0] if is_traced(beside) else x
+
+
+def place(tree: Tree, layout: Layout) -> Tree:
+    """Shards each slot in `tree` along the axes that it has in common with its parameter."""
+    if not any(map(_sharding, layout.params)):
+        return tree
+
+    def place_leaf(keys: KeyPath, slot: jax.Array) -> jax.Array:
+        if (index := layout.owner(keys)) is None:
+            return slot
+        param, own = layout.params[index], _sharding(slot)
+        # Lengths cannot tell which axis of a square a slot has lost, but its own sharding can.
+        if slot.ndim < param.ndim and own is not None and any(own.spec):
+            return slot
+        return _shard_along(slot, param, slot_axes(slot.shape, param.shape))
+
+    return jax.tree.map_with_path(place_leaf, tree)
+
+
+def replicate_unplaced(tree: Tree, layout: Layout) -> Tree:
+    """Puts beside the parameters what is not there yet, so the second update compiles nothing."""
+    if (on_mesh := next(filter(_sharding, layout.params), None)) is not None:
+        return jax.tree.map(lambda x: _replicate(x, on_mesh), tree)
+    pinned = next(filter(_is_pinned, layout.params), None)
+    if pinned is None or pinned.sharding.num_devices > 1:
+        return tree
+    return jax.tree.map(
+        lambda x: x if is_traced(x) or _is_pinned(x) else jax.device_put(x, pinned.sharding), tree
+    )
+
+
+def _explicit_mesh(tree: Tree) -> Any:
+    shardings = filter(None, map(_sharding, jax.tree.leaves(tree)))
+    return next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+
+
+def on_mesh_of(tree: Tree) -> contextlib.AbstractContextManager[Any]:
+    """Enters the Explicit mesh that `tree` is on, if any, for users who have not."""
+    mesh = _explicit_mesh(tree)
+    if mesh is None:
+        return contextlib.nullcontext()
+    if isinstance(mesh, Mesh):
+        with contextlib.suppress(ValueError):  # It refuses inside a transformation.
+            return jax.set_mesh(mesh)
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def with_auto_axes(f: Callable[..., Any], args: tuple[Any, ...], like: Tree) -> Any:
+    """`f(*args)`, with results sharded as `like`, and everything between left to the compiler.
+
+    On an Explicit mesh, reshapes and matrix products would each need to be told their sharding.
+    """
+    if (mesh := _explicit_mesh(like)) is None:
+        return f(*args)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+    arrays, rest = split_arrays(args)
+    with on_mesh_of(like):
+        return jax.sharding.auto_axes(
+            lambda *arrays: f(*join_arrays(arrays, rest)),
+            axes=mesh.explicit_axes,
+            out_sharding=specs,
+        )(*map(jnp.asarray, arrays))
+
+
+def keep_sharding(new: Any, old: Any) -> Any:
+    """`new`, sharded on the Auto axes as `old` is."""
+    sharding = _sharding(old)
+    if new is old or sharding is None or not sharding.mesh.auto_axes or sharding.mesh.size == 1:
+        return new
+    if is_traced(old) or is_traced(new):
+        return tie(new, old) if new.ndim else new
+    return jax.device_put(new, sharding)
+
+
+def varying_alike(condition: jax.Array, *branches: Callable[[], Tree]) -> list[Callable[[], Tree]]:
+    """Inside `shard_map`, makes the results of all branches vary over the same devices.
+
+    `lax.cond` demands that, and a slot that one branch keeps may vary less than its update.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(branches)
+
+    def varying(x: Any) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    def widen(x: jax.Array, *alike: jax.ShapeDtypeStruct) -> jax.Array:
+        axes = varying(condition).union(*map(varying, alike)) - varying(x)
+        return jax.lax.pcast(x, tuple(axes), to="varying")
+
+    traced_once = [jax.jit(f) for f in branches]
+    results = [f.eval_shape() for f in traced_once]
+    return [functools.partial(lambda f: jax.tree.map(widen, f(), *results), f) for f in traced_once]

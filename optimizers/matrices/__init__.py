@@ -1,0 +1,1 @@
+"""What the rules that work on matrices share."""
