@@ -19,6 +19,7 @@ TESTS = [
     "dm-haiku>=0.0.16",
     "equinox>=0.13.2",
     "hypothesis",
+    "import-linter",
     "ml-collections>=1.1",
     "mypy~=2.5",
     "pytest",

@@ -1,16 +1,17 @@
 """What you subclass, and the tools that work on any optimizer."""
 
+from learned_opt_base.arguments import MomentDtype
 from learned_opt_base.checkpoint.saving import restore, save
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.gate import Admission, Gate
 from learned_opt_base.nesting.group import Group
-from learned_opt_base.nesting.protocol import Treatment
 from learned_opt_base.nesting.rule import StepRule, UpdateRule
+from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.nesting.wrapper import Wrapper
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
-from learned_opt_base.precision.storage import MomentDtype, zero_moments
+from learned_opt_base.precision.storage import zero_moments
 from learned_opt_base.schedule import LearningRate, Rate, Schedule
 from learned_opt_base.selectors import OptionalPattern, Selector, Weights
 from learned_opt_base.state import (

@@ -1,8 +1,6 @@
 """Argument types that check themselves: annotate a field with one, as in `beta: Decay = 0.9`."""
 
-import dataclasses
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
@@ -10,33 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from learned_opt_base.objects.checks import PLAIN_FLOAT as PLAIN_FLOAT
+from learned_opt_base.objects.checks import Check as Check
+from learned_opt_base.objects.checks import optional, real
 from learned_opt_base.objects.pytree import is_array, is_traced
 
 Scalar: TypeAlias = float | jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Check:
-    """What an argument may be.
-
-    Attributes:
-        allowed: Completes "... must be" in the error.
-        convert: Returns the value to keep. It raises `TypeError` for the wrong kind of value and
-            `ValueError` for a wrong value of the right kind, with an optional hint as the message.
-        unless_none: For an optional argument, the check of the values other than None.
-    """
-
-    allowed: str
-    convert: Callable[[Any], Any]
-    unless_none: "Check | None" = None
-
-    def apply(self, owner: str, name: str, value: Any) -> Any:
-        try:
-            return self.convert(value)
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            hint = f". {error}" if str(error) else ""
-            raise kind(f"{owner}: {name} must be {self.allowed}, got {value!r}{hint}") from None
 
 
 def refuse_class(value: Any) -> None:
@@ -45,32 +22,11 @@ def refuse_class(value: Any) -> None:
         raise TypeError(f"That is a class, not an instance: write {name}(), or @{name}() in gin.")
 
 
-def _real(value: Any) -> Any:
-    """A Python float, or a floating jax scalar."""
-    if isinstance(value, str):
-        try:
-            float(value)
-        except ValueError:
-            raise TypeError from None
-        raise TypeError(f"Write the number without quotes: {value.strip()}")
-    if is_array(value):
-        if value.shape != ():
-            raise TypeError("To run several values at once, build the optimizer under jax.vmap.")
-        if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
-            raise TypeError
-        if not isinstance(value, jax.Array):
-            return float(value)
-        return value if jnp.issubdtype(value.dtype, jnp.floating) else value.astype(float)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError
-    return float(value)
-
-
 def number(allowed: str, accepts: Callable[[float], bool]) -> Check:
     """A float, which becomes a leaf. Only a concrete value can be put to `accepts`."""
 
     def convert(value: Any) -> Any:
-        value = _real(value)
+        value = real(value)
         if not is_traced(value) and not accepts(float(value)):
             raise ValueError
         return value
@@ -82,12 +38,12 @@ def integer(minimum: int, *, traceable: bool = False) -> Check:
     """An int, which is static. `1e4` counts, since configs often write lengths so."""
 
     def convert(value: Any) -> Any:
-        real = _real(value)
-        if is_traced(real):
+        length = real(value)
+        if is_traced(length):
             if traceable:
                 return value
             raise TypeError("It decides what is compiled, so it cannot be traced.")
-        if not float(real).is_integer() or real < minimum:
+        if not float(length).is_integer() or length < minimum:
             raise ValueError
         return int(value)
 
@@ -111,12 +67,6 @@ def instance_of(cls: Any, allowed: str) -> Check:
         return value
 
     return Check(allowed, convert)
-
-
-def optional(check: Check) -> Check:
-    return Check(
-        f"{check.allowed}, or None", lambda x: None if x is None else check.convert(x), check
-    )
 
 
 def either(first: Check, second: Check) -> Check:
@@ -160,16 +110,15 @@ def _flag(value: Any) -> bool:
     return bool(value)
 
 
-def _plain_float(value: Any) -> Any:
-    if not isinstance(value, str | numbers.Real):
-        return value
-    if math.isnan(value := _real(value)):
-        raise ValueError
-    return value
+_DTYPE_NAME = one_of("float32", "bfloat16", "int8")
 
 
-# For a field annotated plain `float`: an int becomes a leaf like any other value of it.
-PLAIN_FLOAT = Check("a number", _plain_float)
+def _dtype_name(value: Any) -> str:
+    is_dtype = isinstance(value, type | jnp.dtype)
+    return _DTYPE_NAME.convert(jnp.dtype(value).name if is_dtype else value)
+
+
+MOMENT_DTYPE = optional(Check(_DTYPE_NAME.allowed, _dtype_name))
 NON_NEGATIVE = number("a finite number >= 0", lambda x: 0 <= x < math.inf)
 
 NonNegative: TypeAlias = Annotated[Scalar, NON_NEGATIVE]
@@ -179,3 +128,5 @@ Fraction: TypeAlias = Annotated[Scalar, number("a number in [0, 1]", lambda x: 0
 Count: TypeAlias = Annotated[int, integer(0)]
 PositiveCount: TypeAlias = Annotated[int, integer(1)]
 Flag: TypeAlias = Annotated[bool, Check("True or False", _flag)]
+AnyDtype: TypeAlias = jax.typing.DTypeLike | None
+MomentDtype: TypeAlias = Annotated[AnyDtype, MOMENT_DTYPE]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from learned_opt_base import arguments
 from learned_opt_base.arguments import Fraction, NonNegative, Scalar
 from learned_opt_base.numerics import divide
+from learned_opt_base.objects.checks import misfit
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.pytree import is_traced
 
@@ -64,9 +65,8 @@ class Schedule(Component):
         for phase in ("warmup", "cooldown"):
             steps = getattr(self, f"{phase}_steps")
             if getattr(self, f"{phase}_fraction") is not None and (is_traced(steps) or steps):
-                raise ValueError(
-                    f"{type(self).__name__}: give {phase}_steps or {phase}_fraction, not both"
-                )
+                both = f"{phase}_steps", f"{phase}_fraction"
+                raise misfit(self, f"give {' or '.join(both)}, not both", *both)
             if self.total_steps is not None:
                 self._length(phase, self.total_steps)
 
@@ -75,10 +75,8 @@ class Schedule(Component):
             return fraction * self._needed(total)
         steps = getattr(self, f"{phase}_steps")
         if isinstance(steps, int) and isinstance(total, int) and steps > total:
-            raise ValueError(
-                f"{type(self).__name__}: {phase}_steps must be at most the total of {total} "
-                f"real steps, got {steps}"
-            )
+            problem = f"must be at most the total of {total} real steps, got {steps}"
+            raise misfit(self, f"{phase}_steps {problem}", f"{phase}_steps")
         return steps
 
     def _needed(self, total: Any) -> Any:

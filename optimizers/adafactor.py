@@ -13,6 +13,7 @@ from learned_opt_base.arguments import (
     PositiveCount,
     Scalar,
 )
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import (
     clip_factor,
     divide,
@@ -21,7 +22,6 @@ from learned_opt_base.numerics import (
     sum_of_squares,
     zero_if_overflowing,
 )
-from learned_opt_base.objects.component import builtin
 
 Moments = tuple[jax.Array, ...]
 

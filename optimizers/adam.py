@@ -4,10 +4,17 @@ import jax
 from flax import struct
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
-from learned_opt_base.arguments import Decay, Flag, NonNegative, either, pair
+from learned_opt_base.arguments import (
+    MOMENT_DTYPE,
+    AnyDtype,
+    Decay,
+    Flag,
+    NonNegative,
+    either,
+    pair,
+)
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import nonzero, sqrt
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.precision.storage import MOMENT_DTYPE, AnyDtype
 
 
 class AdamSlots(struct.PyTreeNode):

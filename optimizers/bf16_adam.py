@@ -5,9 +5,7 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Tree, zero_moments
 from learned_opt_base.arguments import one_of
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.precision.encoding import Encoded
-from learned_opt_base.precision.rounding import Seed
+from learned_opt_base.extend import Encoded, Seed, builtin
 from optimizers.adam import AdamRule, AdamSlots
 
 _HALF_STEP = 1 + 2**-9

@@ -5,7 +5,7 @@ from flax import struct
 
 from learned_opt_base import Context, LearningRate, MomentDtype, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, Scalar, number
-from learned_opt_base.objects.component import builtin
+from learned_opt_base.extend import builtin
 
 
 class LionSlots(struct.PyTreeNode):

@@ -23,11 +23,8 @@ from learned_opt_base import (
     zero_moments,
 )
 from learned_opt_base.arguments import Decay, Flag, Positive, PositiveCount
+from learned_opt_base.extend import Contained, OutAxes, builtin, misfit, quote_path, unbound
 from learned_opt_base.numerics import divide, norm
-from learned_opt_base.objects.component import builtin, unbound
-from learned_opt_base.optimizer import Contained
-from learned_opt_base.selectors import OutAxes
-from learned_opt_base.trees.paths import quote_path
 from optimizers.adam import Adam
 from optimizers.sgdm import apply_momentum
 
@@ -162,9 +159,11 @@ class Muon(Group):
     def validate(self) -> None:
         is_bare = callable(self.learning_rate) and not isinstance(self.learning_rate, Schedule)
         if is_bare and self.fallback is None and self.consistent_rms is None:
-            raise ValueError(
-                "Muon: a bare function as learning_rate has no peak to rescale for the default "
-                "fallback. Use a Schedule, or give fallback or consistent_rms"
+            raise misfit(
+                self,
+                "a bare function as learning_rate has no peak to rescale for the default "
+                "fallback. Use a Schedule, or give fallback or consistent_rms",
+                "learning_rate",
             )
 
     def members(self) -> Sequence[Optimizer]:

@@ -4,9 +4,7 @@ import optax
 
 from learned_opt_base import Context, StepRule, Tree
 from learned_opt_base.arguments import Check
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.tools.optax_bridge import on_all_params
-from learned_opt_base.trees.sharding import on_mesh_of
+from learned_opt_base.extend import builtin, on_all_params, on_mesh_of
 
 
 def _transformation(value: Any) -> optax.GradientTransformation:

@@ -2,8 +2,8 @@ from flax import struct
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, Flag, NonNegative
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import nonzero, sqrt
-from learned_opt_base.objects.component import builtin
 from optimizers.sgdm import apply_momentum
 
 

@@ -16,7 +16,7 @@ from learned_opt_base.arguments import (
     integer,
     sequence,
 )
-from learned_opt_base.objects.component import builtin
+from learned_opt_base.extend import builtin, misfit
 
 
 @builtin
@@ -104,11 +104,10 @@ class Stair(Schedule):
 
     def validate(self) -> None:
         if len(self.steps) != len(self.mults):
-            raise ValueError(
-                f"Stair: steps and mults must have one length, got {self.steps} and {self.mults}"
-            )
+            problem = f"steps and mults must have one length, got {self.steps} and {self.mults}"
+            raise misfit(self, problem, "steps", "mults")
         if list(self.steps) != sorted(self.steps):
-            raise ValueError(f"Stair: steps must be in rising order, got {self.steps}")
+            raise misfit(self, f"steps must be in rising order, got {self.steps}", "steps")
 
     def shape(self, step: jax.Array, warmup: Scalar, total: Scalar | None) -> Scalar:
         shape: Scalar = 1.0

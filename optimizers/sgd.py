@@ -1,5 +1,5 @@
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule
-from learned_opt_base.objects.component import builtin
+from learned_opt_base.extend import builtin
 
 
 @builtin

@@ -4,8 +4,8 @@ from flax import struct
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import branch, divide, sqrt, zero_if_overflowing
-from learned_opt_base.objects.component import builtin
 from optimizers.matrices import kronecker
 from optimizers.matrices.kronecker import PRECISION, Factors
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, Treatment, promote
+from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
 from learned_opt_base.nesting.rule import StepRule
+from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.objects.component import unbound
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Contained, Optimizer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -53,6 +54,11 @@ class Context:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def warn(self, message: str) -> None:
+        """Warns at `init` and in `describe`, once. In `update` it does nothing."""
+        if self._warn:
+            warnings.warn(message, stacklevel=2)
 
     def map_leaves(self, f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
         """Applies the pure function `f` to each leaf, and to each layer of a `Stacked` one.
@@ -171,3 +177,18 @@ class Context:
 
         chosen = self.choose(out_axes or (), params)
         return self._layout.map(normalize, chosen, self.paths, self.leaf_specs)
+
+
+def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:
+    """`f`, a function of the user's own tree, as a function of the leaves that a hook sees."""
+    layout = ctx._layout
+
+    @functools.wraps(f)  # optax reads the signature to choose the keywords.
+    def call(params: Tree, **kwargs: Any) -> Any:
+        leaves = [
+            seen.astype(stored.dtype) if jax.tree.leaves(seen) else stored
+            for seen, stored in zip(layout.flatten(params), layout.params)
+        ]
+        return f(layout.rebox(leaves), **kwargs)
+
+    return call

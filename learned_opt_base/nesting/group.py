@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from learned_opt_base.nesting.adapter import composable
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, Treatment, promote
+from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
+from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
 from learned_opt_base.schedule import AnyRate

@@ -21,7 +21,8 @@ from learned_opt_base.trees import sharding
 from learned_opt_base.trees.paths import Layout, unbox
 
 if TYPE_CHECKING:
-    from learned_opt_base.nesting.protocol import Composable, Outcome, Treatment
+    from learned_opt_base.nesting.protocol import Composable, Outcome
+    from learned_opt_base.nesting.treatment import Treatment
 
 _NUM_STEPS = arguments.optional(arguments.integer(0, traceable=True))
 

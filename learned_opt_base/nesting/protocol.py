@@ -5,7 +5,6 @@ methods below.
 """
 
 import abc
-import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -27,26 +26,6 @@ from learned_opt_base.trees import sharding
 from learned_opt_base.trees.paths import unbox
 
 R = TypeVar("R")
-
-
-@dataclasses.dataclass(frozen=True)
-class Treatment:
-    """What one trained leaf gets. `describe` shows it, and `update` checks gradients against it.
-
-    Attributes:
-        optimizer: The name of the class that moves the leaf.
-        rate_scales: The multipliers of its step: numbers, schedules, or a number for each layer.
-        decays: Its weight decays, as pairs of coefficient and mode.
-        per_example: Whether its gradient comes with a leading axis of examples.
-    """
-
-    optimizer: str
-    rate_scales: tuple[Any, ...] = ()
-    decays: tuple[tuple[Any, str], ...] = ()
-    per_example: bool = False
-
-    def replace(self, **changes: Any) -> "Treatment":
-        return dataclasses.replace(self, **changes)
 
 
 class Outcome(NamedTuple):

@@ -9,11 +9,20 @@ import types
 import typing
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    TypeVar,
+    dataclass_transform,
+)
 
 import gin
 
-from learned_opt_base import arguments
+from learned_opt_base.objects.checks import PLAIN_FLOAT, Check, optional
 from learned_opt_base.objects.naming import settings, spell_name
 from learned_opt_base.objects.pytree import Pytree, holds_functions, walk
 
@@ -35,14 +44,14 @@ class _SealsInstances(abc.ABCMeta):
             return inspect.signature(types.MethodType(cls.__init__, cls))
 
 
-def _check_of(hint: Any) -> arguments.Check | None:
+def _check_of(hint: Any) -> Check | None:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return next((arg for arg in args if isinstance(arg, arguments.Check)), None)
+        return next((arg for arg in args if isinstance(arg, Check)), None)
     if origin in (typing.Union, types.UnionType) and len(args) == 2 and args[1] is type(None):
         check = _check_of(args[0])
-        return check and arguments.optional(check)
-    return arguments.PLAIN_FLOAT if hint is float else None
+        return check and optional(check)
+    return PLAIN_FLOAT if hint is float else None
 
 
 def _own_hints(cls: type) -> dict[str, Any]:
@@ -77,11 +86,18 @@ def _warn_of_misspelt_hooks(cls: type) -> None:
                 )
 
 
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field,))
+def added(*, default: Any, kw_only: Literal[True] = True) -> Any:
+    """A field that a released class gains. At its default it is no part of `name` or equality."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"added": True})
+
+
+@dataclass_transform(
+    eq_default=False, frozen_default=True, field_specifiers=(dataclasses.field, added)
+)
 class Component(Pytree, metaclass=_SealsInstances):
     """An immutable pytree whose annotated class attributes are its constructor's arguments."""
 
-    _checks: ClassVar[dict[str, arguments.Check]] = {}
+    _checks: ClassVar[dict[str, Check]] = {}
     _has_own_init: ClassVar[bool] = False
     _is_builtin: ClassVar[bool] = False
 
@@ -101,7 +117,7 @@ class Component(Pytree, metaclass=_SealsInstances):
         for name, hint in _own_hints(cls).items():
             check = _check_of(hint)
             # Giving `learning_rate: float` another default must not cost it its check.
-            if check and (name not in inherited or check.convert is not arguments._plain_float):
+            if check and (name not in inherited or check.convert is not PLAIN_FLOAT.convert):
                 cls._checks[name] = check
 
     def validate(self) -> None:
@@ -111,6 +127,9 @@ class Component(Pytree, metaclass=_SealsInstances):
         for name, value in settings(self).items():
             check = self._checks.get(name)
             vars(self)[name] = check.apply(type(self).__name__, name, value) if check else value
+        for field in getattr(self, "__dataclass_fields__", {}).values():
+            if field.metadata.get("added") and getattr(self, field.name) is field.default:
+                vars(self).pop(field.name, None)
         for cls in reversed(type(self).__mro__):
             if "validate" in vars(cls):
                 vars(cls)["validate"](self)
@@ -157,7 +176,7 @@ def _sealed(node: P) -> P:
 
 
 def replace(node: P, changes: dict[str, Any]) -> P:
-    cls, current = type(node), settings(node)
+    cls, current = type(node), settings(node, with_unused=True)
     parameters = list(inspect.signature(cls.__init__).parameters)[1:]
     if changes.keys() <= set(parameters) and _can_rebuild(node, parameters):
         return unbound(cls, **{name: current[name] for name in parameters} | changes)
@@ -172,7 +191,7 @@ def replace(node: P, changes: dict[str, Any]) -> P:
 
 def _can_rebuild(node: Pytree, parameters: list[str]) -> bool:
     """Whether `__init__`, which renews what it derives, kept each argument just as it came."""
-    current = settings(node)
+    current = settings(node, with_unused=True)
     if not set(parameters) <= current.keys():
         return False
     if isinstance(node, Component) and not node._has_own_init:

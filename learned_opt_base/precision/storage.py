@@ -1,31 +1,20 @@
 """Between the dtype that a number is stored in and the one that it is computed in."""
 
 import functools
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from learned_opt_base import arguments
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.precision.encoding import MIN_INT8_SIZE, Encoded, Int8
 from learned_opt_base.precision.rounding import HALF_PRECISION, Seed, round_stochastically
 from learned_opt_base.trees.paths import quote_path, spell_path
 
-_DTYPE_NAME = arguments.one_of("float32", "bfloat16", "int8")
 
-
-def _dtype_name(value: Any) -> str:
-    is_dtype = isinstance(value, type | jnp.dtype)
-    return _DTYPE_NAME.convert(jnp.dtype(value).name if is_dtype else value)
-
-
-MOMENT_DTYPE = arguments.optional(arguments.Check(_DTYPE_NAME.allowed, _dtype_name))
-AnyDtype: TypeAlias = jax.typing.DTypeLike | None
-MomentDtype: TypeAlias = Annotated[AnyDtype, MOMENT_DTYPE]
-
-
-def zero_moments(params: Tree, dtype: AnyDtype = None, *, signed: bool = True) -> Tree:
+def zero_moments(
+    params: Tree, dtype: jax.typing.DTypeLike | None = None, *, signed: bool = True
+) -> Tree:
     """Zeros for `init_slots`, to be stored in a `MomentDtype`.
 
     Args:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from learned_opt_base.nesting.protocol import Treatment
+from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.naming import settings, spell
 from learned_opt_base.objects.pytree import is_array, is_traced

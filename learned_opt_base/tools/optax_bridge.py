@@ -1,7 +1,5 @@
-"""Any optimizer as an optax transformation, and what a contained transformation needs."""
+"""Any optimizer as an optax transformation."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +8,6 @@ import optax
 
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.adapter import composable
-from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.outermost import advance, start
 from learned_opt_base.objects.pytree import Tree, is_key
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
@@ -70,18 +67,3 @@ def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformat
         return jax.tree.unflatten(jax.tree.structure(params), leaves), state.replace(state=None)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:
-    """`f`, a function of the user's own tree, as a function of the leaves that a hook sees."""
-    layout = ctx._layout
-
-    @functools.wraps(f)  # optax reads the signature to choose the keywords.
-    def call(params: Tree, **kwargs: Any) -> Any:
-        leaves = [
-            seen.astype(stored.dtype) if jax.tree.leaves(seen) else stored
-            for seen, stored in zip(layout.flatten(params), layout.params)
-        ]
-        return f(layout.rebox(leaves), **kwargs)
-
-    return call

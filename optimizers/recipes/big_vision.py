@@ -11,7 +11,7 @@ from learned_opt_base.arguments import (
     pair,
     sequence,
 )
-from learned_opt_base.objects.component import configurable, unbound
+from learned_opt_base.extend import configurable, unbound
 from optimizers.recipes.big_vision_rules import read_rule
 from optimizers.recipes.big_vision_schedules import Run, read_schedule
 from optimizers.recipes.config import Config, is_set

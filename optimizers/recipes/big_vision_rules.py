@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from learned_opt_base import UpdateRule
 from learned_opt_base.arguments import instance_of
-from learned_opt_base.objects.component import unbound
+from learned_opt_base.extend import unbound
 from optimizers.adafactor import Adafactor
 from optimizers.adam import Adam
 from optimizers.recipes.config import Config, is_set

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from learned_opt_base import Schedule
 from learned_opt_base.arguments import NON_NEGATIVE, instance_of, number, one_of
-from learned_opt_base.objects.component import unbound
+from learned_opt_base.extend import unbound
 from optimizers.recipes.config import Config, is_set
 from optimizers.schedules import Constant, Cosine, Linear, Rsqrt, Stair
 

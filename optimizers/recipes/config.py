@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from learned_opt_base.arguments import Check
-from learned_opt_base.objects.pytree import is_traced
+from learned_opt_base.extend import is_traced
 
 _REQUIRED: Any = object()
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from learned_opt_base import Optimizer, Weights
 from learned_opt_base.arguments import NON_NEGATIVE, instance_of, integer
-from learned_opt_base.objects.component import configurable, unbound
+from learned_opt_base.extend import configurable, unbound
 from optimizers.adam import Adam
 from optimizers.bf16_adam import BF16Adam
 from optimizers.recipes.config import Config, is_set

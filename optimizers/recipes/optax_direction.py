@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule
-from learned_opt_base.objects.pytree import is_traced
+from learned_opt_base.extend import is_traced
 from optimizers.optax_optimizer import run_optax, start_optax
 
 # Some transformations yield zeros at first.

@@ -7,8 +7,8 @@ from flax import struct
 
 from learned_opt_base import Admission, Context, Gate, Tree, zero_moments
 from learned_opt_base.arguments import NON_NEGATIVE, PositiveCount
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import divide
-from learned_opt_base.objects.component import builtin
 
 
 class AccumulateSlots(struct.PyTreeNode):

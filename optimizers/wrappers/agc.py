@@ -3,9 +3,8 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Selector, Tree, Wrapper
 from learned_opt_base.arguments import NonNegative, Positive
+from learned_opt_base.extend import OutAxes, builtin
 from learned_opt_base.numerics import clip_factor, norm
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.selectors import OutAxes
 
 
 def _input_axes(shape: tuple[int, ...], out_axes: tuple[int, ...] | None) -> list[int]:

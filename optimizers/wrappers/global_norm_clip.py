@@ -4,8 +4,8 @@ from flax import struct
 
 from learned_opt_base import Context, Tree, Wrapper
 from learned_opt_base.arguments import Positive
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import clip_factor, global_norm, scale
-from learned_opt_base.objects.component import builtin
 
 
 class GlobalNormClipSlots(struct.PyTreeNode):

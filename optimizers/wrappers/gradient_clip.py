@@ -2,7 +2,7 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Tree, Wrapper
 from learned_opt_base.arguments import Positive
-from learned_opt_base.objects.component import builtin, gin_alias
+from learned_opt_base.extend import builtin, gin_alias
 
 
 @builtin

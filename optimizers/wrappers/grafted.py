@@ -5,11 +5,8 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Group, Optimizer, Tree
 from learned_opt_base.arguments import Flag
-from learned_opt_base.nesting.adapter import composable
+from learned_opt_base.extend import AnyRate, Contained, builtin, composable, gin_alias
 from learned_opt_base.numerics import divide, global_norm, norm, scale
-from learned_opt_base.objects.component import builtin, gin_alias
-from learned_opt_base.optimizer import Contained
-from learned_opt_base.schedule import AnyRate
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 

@@ -4,7 +4,7 @@ from flax import struct
 
 from learned_opt_base import Context, Tree, Wrapper
 from learned_opt_base.arguments import Decay
-from learned_opt_base.objects.component import builtin
+from learned_opt_base.extend import builtin
 
 
 class ParamEMASlots(struct.PyTreeNode):

@@ -5,10 +5,14 @@ import jax
 
 from learned_opt_base import Context, Group, Optimizer, Tree
 from learned_opt_base.arguments import optional
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.optimizer import OPTIMIZER
-from learned_opt_base.selectors import AnySelector, selector_pairs
-from learned_opt_base.trees.paths import some_paths
+from learned_opt_base.extend import (
+    OPTIMIZER,
+    AnySelector,
+    builtin,
+    misfit,
+    selector_pairs,
+    some_paths,
+)
 
 
 @builtin
@@ -26,7 +30,7 @@ class Partition(Group):
 
     def validate(self) -> None:
         if not self.groups:
-            raise ValueError("Partition: groups must hold at least one pair, got none")
+            raise misfit(self, "groups must hold at least one pair, got none", "groups")
 
     def members(self) -> Sequence[Optimizer | None]:
         return [opt for _, opt in self.groups]

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Tree, Wrapper
 from learned_opt_base.arguments import Positive
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import clip_factor, global_norm
-from learned_opt_base.objects.component import builtin
 
 
 @builtin

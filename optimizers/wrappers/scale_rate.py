@@ -6,10 +6,15 @@ import jax.numpy as jnp
 
 from learned_opt_base import Context, Rate, Tree, Wrapper
 from learned_opt_base.arguments import NON_NEGATIVE, Scalar, either, sequence
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.schedule import LEARNING_RATE, AnyRate, read_rate
-from learned_opt_base.selectors import AnySelector, selector_pairs
-from learned_opt_base.trees.paths import quote_path
+from learned_opt_base.extend import (
+    LEARNING_RATE,
+    AnyRate,
+    AnySelector,
+    builtin,
+    quote_path,
+    read_rate,
+    selector_pairs,
+)
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 _Scales = Annotated[

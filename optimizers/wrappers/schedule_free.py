@@ -6,9 +6,8 @@ from flax import struct
 
 from learned_opt_base import Context, Optimizer, Rate, Tree, Wrapper, zero_moments
 from learned_opt_base.arguments import Fraction
+from learned_opt_base.extend import builtin, walk
 from learned_opt_base.numerics import divide
-from learned_opt_base.objects.component import builtin
-from learned_opt_base.objects.pytree import walk
 
 
 class ScheduleFreeSlots(struct.PyTreeNode):

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from learned_opt_base import Admission, Context, Gate, Tree
+from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import all_finite
-from learned_opt_base.objects.component import builtin
 
 
 class SkipNonFiniteSlots(struct.PyTreeNode):

@@ -1,6 +1,6 @@
 from learned_opt_base import Context, Selector, Tree, Wrapper
 from learned_opt_base.arguments import PositiveCount
-from learned_opt_base.objects.component import builtin
+from learned_opt_base.extend import builtin
 
 
 @builtin

@@ -5,8 +5,7 @@ import jax
 
 from learned_opt_base import Context, Schedule, Tree, Weights, Wrapper
 from learned_opt_base.arguments import NON_NEGATIVE, NonNegative, Scalar, either, one_of, optional
-from learned_opt_base.objects.component import builtin, unbound
-from learned_opt_base.selectors import SELECTOR, AnySelector, selector_pairs
+from learned_opt_base.extend import SELECTOR, AnySelector, builtin, misfit, selector_pairs, unbound
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 _Mask = Annotated[
@@ -42,15 +41,19 @@ class WeightDecay(Wrapper):
             warn_if_schedule_free_inside(self)
         rates = self.learning_rates()
         if self.mode == "decoupled" and any(rate is None for rate in rates):
-            raise ValueError(
-                "WeightDecay: mode 'decoupled' needs the learning rate, which an optax optimizer "
-                "or one with its own update does not show. Use mode 'independent' or 'l2'"
+            raise misfit(
+                self,
+                "mode 'decoupled' needs the learning rate, which an optax optimizer "
+                "or one with its own update does not show. Use mode 'independent' or 'l2'",
+                "mode",
             )
         is_bare = any(callable(rate) and not isinstance(rate, Schedule) for rate in rates)
         if self.mode == "independent" and is_bare:
-            raise ValueError(
-                "WeightDecay: mode 'independent' needs the peak of the learning rate, which a bare "
-                "function does not show. Use a Schedule, or mode 'decoupled' or 'l2'"
+            raise misfit(
+                self,
+                "mode 'independent' needs the peak of the learning rate, which a bare "
+                "function does not show. Use a Schedule, or mode 'decoupled' or 'l2'",
+                "mode",
             )
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:

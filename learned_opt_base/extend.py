@@ -1,0 +1,49 @@
+"""What the built-ins need beyond the root, `arguments` and `numerics`. See docs/extending.md."""
+
+from learned_opt_base.nesting.adapter import composable
+from learned_opt_base.nesting.context import on_all_params
+from learned_opt_base.objects.checks import (
+    ArgumentError,
+    ArgumentTypeError,
+    ArgumentValueError,
+    misfit,
+)
+from learned_opt_base.objects.component import added, builtin, configurable, gin_alias, unbound
+from learned_opt_base.objects.pytree import is_traced, walk
+from learned_opt_base.optimizer import OPTIMIZER, Contained
+from learned_opt_base.precision.encoding import Encoded
+from learned_opt_base.precision.rounding import Seed
+from learned_opt_base.schedule import LEARNING_RATE, AnyRate, read_rate
+from learned_opt_base.selectors import SELECTOR, AnySelector, OutAxes, selector_pairs
+from learned_opt_base.trees.paths import quote_path, some_paths
+from learned_opt_base.trees.sharding import on_mesh_of
+
+__all__ = [
+    "LEARNING_RATE",
+    "OPTIMIZER",
+    "SELECTOR",
+    "AnyRate",
+    "AnySelector",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "ArgumentValueError",
+    "Contained",
+    "Encoded",
+    "OutAxes",
+    "Seed",
+    "added",
+    "builtin",
+    "composable",
+    "configurable",
+    "gin_alias",
+    "is_traced",
+    "misfit",
+    "on_all_params",
+    "on_mesh_of",
+    "quote_path",
+    "read_rate",
+    "selector_pairs",
+    "some_paths",
+    "unbound",
+    "walk",
+]
