@@ -110,6 +110,12 @@ def _flag(value: Any) -> bool:
     return bool(value)
 
 
+def _is_decay(x: float) -> bool:
+    if 0 <= x < 1 and jnp.result_type(float).type(x) == 1:
+        raise ValueError("In float32 that is 1. The largest decay is 0.99999994.")
+    return 0 <= x < 1
+
+
 _DTYPE_NAME = one_of("float32", "bfloat16", "int8")
 
 
@@ -123,7 +129,7 @@ NON_NEGATIVE = number("a finite number >= 0", lambda x: 0 <= x < math.inf)
 
 NonNegative: TypeAlias = Annotated[Scalar, NON_NEGATIVE]
 Positive: TypeAlias = Annotated[Scalar, number("a number > 0", lambda x: x > 0)]
-Decay: TypeAlias = Annotated[Scalar, number("a number in [0, 1)", lambda x: 0 <= x < 1)]
+Decay: TypeAlias = Annotated[Scalar, number("a number in [0, 1)", _is_decay)]
 Fraction: TypeAlias = Annotated[Scalar, number("a number in [0, 1]", lambda x: 0 <= x <= 1)]
 Count: TypeAlias = Annotated[int, integer(0)]
 PositiveCount: TypeAlias = Annotated[int, integer(1)]

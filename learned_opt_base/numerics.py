@@ -47,6 +47,22 @@ def nonzero(epsilon: Any, like: jax.Array, *, under_root: bool = False) -> jax.A
     return jnp.maximum(epsilon, floor if under_root else floor**0.5)
 
 
+def _below_one(decay: Any) -> jax.Array:
+    """No check sees a traced decay, and 0.99999999 rounds to 1, which would average nothing."""
+    return jnp.minimum(decay, 1 - float(jnp.finfo(jnp.result_type(decay, float)).epsneg))
+
+
+def moving_average(old: Any, new: Any, decay: Any, *, square: bool = False) -> jax.Array:
+    """`decay * old + (1 - decay) * new`. `square` averages `new**2`, which alone may overflow."""
+    decay = _below_one(decay)
+    return decay * old + ((1 - decay) * new * new if square else (1 - decay) * new)
+
+
+def debias(decay: Any, steps: Any) -> jax.Array:
+    """`1 / (1 - decay**steps)`: it makes up for the zero that a `moving_average` began at."""
+    return 1 / (1 - _below_one(decay) ** steps)
+
+
 def scale(tree: Tree, factor: Any) -> Tree:
     """Each leaf times one scalar, in the leaf's dtype."""
     factor_as = functools.cache(lambda dtype: jnp.asarray(factor, dtype))

@@ -17,6 +17,7 @@ from learned_opt_base.extend import builtin
 from learned_opt_base.numerics import (
     clip_factor,
     divide,
+    moving_average,
     norm,
     sqrt,
     sum_of_squares,
@@ -92,7 +93,7 @@ class Adafactor(UpdateRule):
             # `zero_if_overflowing`, from these sums. Doubled, XLA does not add up `g * g` again.
             fits = ~jnp.isinf(sum((total + total).sum() for total in sums))
             r, c = moments = tuple(
-                b * v + (1 - b) * (jnp.where(fits, total, 0) / g.shape[axis] + self.epsilon)
+                moving_average(v, jnp.where(fits, total, 0) / g.shape[axis] + self.epsilon, b)
                 for v, total, axis in zip(moments, sums, axes)
             )
             # In this order nothing underflows where a row or a column is zero.
@@ -102,7 +103,7 @@ class Adafactor(UpdateRule):
             length = 2 * norm(norm(g * (columns / 2), axes[:1]) * rows)
         else:
             g = zero_if_overflowing(g)
-            moments = (b * moments[0] + (1 - b) * (g * g + self.epsilon),)
+            moments = (moving_average(moments[0], g * g + self.epsilon, b),)
             u = divide(g, sqrt(moments[0]))
             length = norm(u)
         if self.clipping_threshold is not None:
@@ -122,5 +123,5 @@ class Adafactor(UpdateRule):
         u, second_moment = ctx.unzip(results, 2)
         if (b1 := self.momentum) is None:
             return u, AdafactorSlots(second_moment, None)
-        m = ctx.update_slots(lambda m, u: b1 * m + (1 - b1) * u, slots.momentum, u)
+        m = ctx.update_slots(lambda m, u: moving_average(m, u, b1), slots.momentum, u)
         return m, AdafactorSlots(second_moment, m)

@@ -14,7 +14,7 @@ from learned_opt_base.arguments import (
     pair,
 )
 from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import nonzero, sqrt
+from learned_opt_base.numerics import debias, moving_average, nonzero, sqrt
 
 
 class AdamSlots(struct.PyTreeNode):
@@ -38,9 +38,11 @@ class AdamRule(UpdateRule):
         self, slots: AdamSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, AdamSlots]:
         b1, b2, t = self.beta1, self.beta2, ctx.iteration + 1.0
-        m = ctx.update_slots(lambda m, g: b1 * m + (1 - b1) * g, slots.first_moment, grad)
-        v = ctx.update_slots(lambda v, g: b2 * v + (1 - b2) * g * g, slots.second_moment, grad)
-        debias1, debias2 = (1 / (1 - b**t) if self.bias_correction else 1 for b in (b1, b2))
+        m = ctx.update_slots(lambda m, g: moving_average(m, g, b1), slots.first_moment, grad)
+        v = ctx.update_slots(
+            lambda v, g: moving_average(v, g, b2, square=True), slots.second_moment, grad
+        )
+        debias1, debias2 = (debias(b, t) if self.bias_correction else 1 for b in (b1, b2))
 
         def normalize(m: jax.Array, v: jax.Array) -> jax.Array:
             return m * debias1 / (sqrt(v * debias2 + self.epsilon_root) + nonzero(self.epsilon, v))

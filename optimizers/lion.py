@@ -6,6 +6,7 @@ from flax import struct
 from learned_opt_base import Context, LearningRate, MomentDtype, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, Scalar, number
 from learned_opt_base.extend import builtin
+from learned_opt_base.numerics import moving_average
 
 
 class LionSlots(struct.PyTreeNode):
@@ -40,6 +41,6 @@ class Lion(UpdateRule):
         self, slots: LionSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, LionSlots]:
         b1, b2 = self.beta1, self.beta2
-        m = ctx.update_slots(lambda m, g: b2 * m + (1 - b2) * g, slots.first_moment, grad)
+        m = ctx.update_slots(lambda m, g: moving_average(m, g, b2), slots.first_moment, grad)
         # This is b2 times the paper's mix, written with the new m so the old one need not be kept.
         return ctx.map_leaves(lambda m, g: jnp.sign(b1 * m + (b2 - b1) * g), m, grad), LionSlots(m)

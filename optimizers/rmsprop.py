@@ -3,8 +3,8 @@ from flax import struct
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, Flag, NonNegative
 from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import nonzero, sqrt
-from optimizers.sgdm import apply_momentum
+from learned_opt_base.numerics import moving_average, nonzero, sqrt
+from optimizers.sgdm import Momentum, apply_momentum
 
 
 class RMSPropSlots(struct.PyTreeNode):
@@ -32,7 +32,7 @@ class RMSProp(UpdateRule):
     learning_rate: LearningRate = 0.01
     decay: Decay = 0.9
     epsilon: NonNegative = 1e-8
-    momentum: Decay | None = None
+    momentum: Momentum | None = None
     nesterov: Flag = False
 
     def init_slots(self, params: Tree, ctx: Context) -> RMSPropSlots:
@@ -42,8 +42,9 @@ class RMSProp(UpdateRule):
     def direction(
         self, slots: RMSPropSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, RMSPropSlots]:
-        b = self.decay
-        v = ctx.update_slots(lambda v, g: b * v + (1 - b) * g * g, slots.second_moment, grad)
+        v = ctx.update_slots(
+            lambda v, g: moving_average(v, g, self.decay, square=True), slots.second_moment, grad
+        )
         direction = ctx.map_leaves(
             lambda g, v: g / sqrt(v + nonzero(self.epsilon, v, under_root=True)), grad, v
         )

@@ -1,8 +1,13 @@
+from typing import Annotated, TypeAlias
+
 from flax import struct
 
 from learned_opt_base import Context, LearningRate, MomentDtype, Tree, UpdateRule, zero_moments
-from learned_opt_base.arguments import Decay, Flag, Scalar
+from learned_opt_base.arguments import Flag, Scalar, number
 from learned_opt_base.extend import builtin
+
+# Unlike a `Decay`, it may round to 1: no gradient is multiplied by what is left.
+Momentum: TypeAlias = Annotated[Scalar, number("a number in [0, 1)", lambda x: 0 <= x < 1)]
 
 
 class SGDMSlots(struct.PyTreeNode):
@@ -34,7 +39,7 @@ class SGDM(UpdateRule):
     """
 
     learning_rate: LearningRate = 0.01
-    momentum: Decay = 0.9
+    momentum: Momentum = 0.9
     nesterov: Flag = False
     moment_dtype: MomentDtype = None
 

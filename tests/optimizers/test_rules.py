@@ -126,3 +126,26 @@ def test_adafactor_takes_a_gradient_whose_squares_overflow_for_zero(settings):
 def test_an_epsilon_of_zero_survives_a_zero_gradient(opt):
     zeros = jax.tree.map(jnp.zeros_like, PARAMS)
     assert_close(opt.update(opt.init(PARAMS), zeros).params, PARAMS)
+
+
+ALMOST_ONE = 0.99999999
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [(o.Adam, "beta1"), (o.BF16Adam, "beta2"), (o.RMSProp, "decay"), (o.Adafactor, "momentum")],
+)
+def test_a_decay_that_float32_takes_for_one_is_refused(rule, name):
+    with pytest.raises(ValueError, match=f"{name} must be .* In float32 that is 1"):
+        rule(**{name: ALMOST_ONE})
+
+
+@pytest.mark.parametrize("name", ["beta1", "beta2"])
+def test_a_traced_decay_that_float32_takes_for_one_is_right(name):
+    ones = jnp.ones((20, 3))
+    got = jax.jit(lambda b: run(o.Adam(1.0, **{name: b}), ones[0] * 0, ones).params)(ALMOST_ONE)
+    assert_close(got, -20 * ones[0], rtol=2e-5)
+
+
+def test_a_momentum_that_float32_takes_for_one_is_right():
+    assert run(o.SGDM(1.0, ALMOST_ONE), jnp.zeros(()), jnp.ones(4)).params == -10
