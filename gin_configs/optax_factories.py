@@ -41,3 +41,8 @@ _register(chain, "chain", "optax")
 for _module in (optax, optax.contrib):
     for _name, _factory in inspect.getmembers(_module, _is_factory):
         _register(_factory, _name, _module.__name__)
+
+# gin's dynamic registration looks `optax.chain` up by the object, and must find the list's form.
+gin.config._INVERSE_REGISTRY.setdefault(
+    optax.chain, gin.config._REGISTRY["optax.chain"]._replace(wrapped=optax.chain)
+)

@@ -1,10 +1,17 @@
-"""The bindings in force, each with the place where it was written, which gin does not record."""
+"""The bindings in force, each with the line where it was written, which gin does not record."""
 
 import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
-from gin_configs.loader.names import MACRO, Configurable
-from gin_configs.loader.places import Place
+from gin.config import Configurable, ConfigurableReference
+
+from gin_configs.loader.lines import Line
+from gin_configs.loader.names import MACRO
+
+# The scope and the selector of a configurable.
+Call: TypeAlias = tuple[str, str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,7 +22,8 @@ class Binding:
     configurable: Configurable
     argument: str
     value: Any
-    place: Place
+    line: Line
+    order: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
     def is_macro(self) -> bool:
@@ -29,19 +37,14 @@ class Binding:
 
 class Bindings:
     def __init__(self) -> None:
-        self._table: dict[tuple[str, str], dict[str, Binding]] = {}
-        self._order: dict[Binding, int] = {}
+        self._table: dict[Call, dict[str, Binding]] = {}
 
     def add(self, binding: Binding) -> None:
-        self._order[binding] = len(self._order)
         key = (binding.scope, binding.configurable.selector)
         self._table.setdefault(key, {})[binding.argument] = binding
 
-    def all(self) -> list[Binding]:
-        return [binding for arguments in self._table.values() for binding in arguments.values()]
-
-    def latest(self, bindings: list[Binding]) -> Binding | None:
-        return max(bindings, key=self._order.__getitem__, default=None)
+    def __iter__(self) -> Iterator[Binding]:
+        return (binding for arguments in self._table.values() for binding in arguments.values())
 
     def for_call(self, scope: str, selector: str) -> dict[str, Binding]:
         """What a call in scope `a/b` gets: the bindings of `a/b`, else of `a`, else unscoped."""
@@ -54,5 +57,9 @@ class Bindings:
     def macro(self, name: str) -> Binding | None:
         return self.for_call(name, MACRO).get("value")
 
-    def macro_names(self) -> list[str]:
-        return [scope for scope, selector in self._table if selector == MACRO]
+    def origin(self, binding: Binding) -> Binding:
+        """The binding that holds the value itself, where `binding` only names a macro."""
+        value = binding.value
+        if isinstance(value, ConfigurableReference) and value.configurable.selector == MACRO:
+            return self.origin(macro) if (macro := self.macro("/".join(value.scopes))) else binding
+        return binding

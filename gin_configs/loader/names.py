@@ -3,67 +3,55 @@
 import difflib
 import inspect
 from collections.abc import Collection, Iterable
-from typing import TypeAlias
 
 from gin import config as gin_config
-
-Configurable: TypeAlias = gin_config.Configurable
+from gin.config import Configurable
 
 MACRO = "gin.macro"
-_OPTAX_MODULE = "gin_configs.optax_factories"
-# What other libraries call an argument is often too far off for a spelling match.
-_OTHER_NAMES = {
-    "lr": "learning_rate",
-    "learning_rate": "peak",
-    "wd": "weight_decay",
-    "eps": "epsilon",
-    "b1": "beta1",
-    "b2": "beta2",
-    "optimizer": "opt",
-}
 
 
-def suggest(word: str, options: Iterable[str]) -> str:
+def suggest(word: str, options: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the closest option, or nothing if none is close."""
     by_lower_case = {option.lower(): option for option in sorted(options, reverse=True)}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    close = difflib.get_close_matches(word.lower(), by_lower_case, 1, cutoff)
     return f"Did you mean `{by_lower_case[close[0]]}`?" if close else ""
 
 
-def is_registered(name: str) -> bool:
-    return bool(gin_config._REGISTRY.matching_selectors(name))
-
-
 def look_up(name: str, referenced: Collection[str] = ()) -> Configurable:
-    """Finds what `name` stands for. Of several candidates, the only `referenced` one is meant."""
+    """Finds what `name` stands for, in gin's registry or by dynamic registration."""
     try:
         configurable = gin_config._parse_context().get_configurable(name)
     except KeyError:
-        candidates = sorted(gin_config._REGISTRY.matching_selectors(name))
-        meant = [candidate for candidate in candidates if candidate in referenced]
-        if len(meant) == 1:
-            return gin_config._REGISTRY[meant[0]]
-        choices = " or ".join(f"`{candidate}`" for candidate in candidates)
-        raise ValueError(f"`{name}` is ambiguous. Write {choices}.") from None
-    except (NameError, AttributeError) as error:  # Under gin's dynamic registration.
-        raise ValueError(f"{error} {_suggest_configurable(name)}".strip()) from None
+        return _choose_namesake(name, referenced)
+    except NameError:
+        module = name.partition(".")[0]
+        raise ValueError(f"Dynamic registration needs an import that gives `{module}`.") from None
+    except AttributeError:
+        configurable = None
     if configurable is None:
         advice = _suggest_configurable(name) or "Import the module that registers it."
         raise ValueError(f"No class or function named `{name}` is registered with gin. {advice}")
-    return configurable
+    return gin_config._REGISTRY[configurable.selector]
+
+
+def _choose_namesake(name: str, referenced: Collection[str]) -> Configurable:
+    """Prefers one that is `referenced`, then the user's, which a new built-in must not displace."""
+    namesakes = sorted(gin_config._REGISTRY.matching_selectors(name))
+    in_use = [selector for selector in namesakes if selector in referenced] or namesakes
+    meant = [selector for selector in in_use if selector != f"optimizers.{name}"] or in_use
+    if len(meant) > 1:
+        choices = " or ".join(f"`{selector}`" for selector in namesakes)
+        raise ValueError(f"`{name}` is ambiguous. Write {choices}.")
+    return gin_config._REGISTRY[meant[0]]
 
 
 def _suggest_configurable(name: str) -> str:
     if name.startswith("optax.") and "optax.chain" not in gin_config._REGISTRY:
-        return f"Add the line `import {_OPTAX_MODULE}`."
+        return "Add the line `import gin_configs.optax_factories`."
     registered = [configurable for _, configurable in gin_config._REGISTRY.items()]
-    module, _, last = name.rpartition(".")
-    # Comparing whole names would let a long shared module outweigh the misspelt part.
-    close = difflib.get_close_matches(last.lower(), {c.name.lower() for c in registered}, n=1)
-    matches = [c for c in registered if c.name.lower() in close]
-    return suggest(name, [c.selector if module else c.name for c in matches]) or "".join(
-        f"Did you mean `{c.selector}`?" for c in matches[:1]
-    )
+    if "." in name:  # A long shared module makes any two names look alike.
+        return suggest(name, [each.selector for each in registered], cutoff=0.85)
+    return suggest(name, [each.name for each in registered])
 
 
 def parameters(configurable: Configurable) -> dict[str, inspect.Parameter]:
@@ -76,24 +64,7 @@ def parameters(configurable: Configurable) -> dict[str, inspect.Parameter]:
 
 
 def check_argument(configurable: Configurable, argument: str) -> None:
-    if gin_config._might_have_parameter(configurable.wrapper, argument):
-        return
-    known = list(parameters(configurable))
-    usual_name = _OTHER_NAMES.get(argument)
-    advice = suggest(usual_name if usual_name in known else argument, known)
-    sentences = [
-        f"{configurable.name} has no argument `{argument}`.",
-        advice or _other_owners(argument),
-        f"{configurable.name} takes {', '.join(known) or 'none'}.",
-    ]
-    raise ValueError(" ".join(filter(None, sentences)))
-
-
-def _other_owners(argument: str) -> str:
-    """Other libraries give one class the arguments that here belong to a wrapper or a schedule."""
-    owners = {
-        configurable.wrapped.__name__
-        for _, configurable in gin_config._REGISTRY.items()
-        if configurable.module == "optimizers" and argument in parameters(configurable)
-    }
-    return f"That is an argument of {', '.join(sorted(owners))}." if owners else ""
+    if not gin_config._might_have_parameter(configurable.wrapper, argument):
+        name, known = configurable.name, parameters(configurable)
+        problem = f"{name} has no argument `{argument}`. {suggest(argument, known)}".strip()
+        raise ValueError(f"{problem} {name} takes {', '.join(known) or 'none'}.")

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 
 from gin_configs.loader.limits import MAX_DEPTH
-from gin_configs.loader.places import Place, Source
-from gin_configs.loader.syntax_hints import explain_syntax
+from gin_configs.loader.lines import Line
 
 _PIECE = re.compile(
     r"""
@@ -20,22 +19,21 @@ _PIECE = re.compile(
     | (?P<open_quote> ["'\u2018-\u201e] )
     | (?P<continuation> \\[^\S\n]*\n )
     | (?P<space> [^\S\n\t] )
-    | (?P<invisible> [\ufeff\u00ad\u200b-\u200f\u2060] )
+    | (?P<invisible> [\ufeff\u00ad\u200b-\u200f\u2060\x1a] )
     | (?P<minus> [\u2010-\u2013\u2212] )
     | [\w.]+ | .
     """,
     re.VERBOSE | re.DOTALL,
 )
 _PLAIN = {"comment": "", "continuation": "\\\n", "space": " ", "invisible": "", "minus": "-"}
-_CLOSING = {"(": ")", "[": "]", "{": "}"}
 _WINDOWS_SEPARATOR = re.compile(r"\\\\|\\(?!u[0-9a-fA-F]{4}|\n)")
 
 
-def tidy(source: Source) -> str:
+def tidy(lines: list[Line]) -> str:
     """Indentation survives only under a block's `Name:`, so tabs and spaces can be mixed."""
     tidied = []
     block_indent = None
-    for statement in _statements(source):
+    for statement in _statements(lines):
         code = statement.strip()
         indent = len(statement[: statement.index(code)].expandtabs())
         if re.match(r"""include\s*r?["']""", code):
@@ -50,54 +48,38 @@ def tidy(source: Source) -> str:
     return "".join(tidied)
 
 
-def _statements(source: Source) -> Iterator[str]:
-    """Splits at the line ends that are outside strings and brackets."""
+def _statements(lines: list[Line]) -> Iterator[str]:
+    """Splits at the line ends outside strings and brackets. Lines that continue are indented."""
     pieces: list[str] = []
-    brackets: list[tuple[str, Place]] = []
-    line = 1
-    previous = ""
-    for match in _PIECE.finditer(source.text + "\n\n"):
+    brackets: list[Line] = []
+    index, previous = 0, ""
+    for match in _PIECE.finditer("".join(f"{line.text}\n" for line in lines) + "\n"):
         kind = match.lastgroup or ""
-        piece = _PLAIN.get(kind, match[0])
-        if kind == "typeset_string":
-            piece = f'"{piece[1:-1]}"'
-        elif kind == "open_quote":
-            raise _mistake(Place(source, line), "A quotation mark is never closed.")
-        elif piece in ("%", "@") and previous == "-":
-            # gin would drop the sign without a word.
-            message = "gin cannot negate a macro or a reference. Write the number."
-            raise ValueError(Place(source, line).report(message))
-        elif piece in _CLOSING or piece in _CLOSING.values():
-            _track_bracket(brackets, piece, Place(source, line))
-
+        piece = f'"{match[0][1:-1]}"' if kind == "typeset_string" else _PLAIN.get(kind, match[0])
+        if piece in ("(", "[", "{"):
+            brackets.append(lines[index])
+        elif piece in (")", "]", "}") and brackets:
+            brackets.pop()
+        if problem := _problem(kind, piece, previous, len(brackets)):
+            raise ValueError(lines[index].report(problem))
         if piece == "\n" and not brackets:
             yield "".join(pieces)
             pieces = []
         else:
-            pieces.append(piece)
-        line += piece.count("\n")
+            pieces.append(f"{piece} " if piece in ("\n", "\\\n") else piece)
+        index += piece.count("\n")
         previous = piece.strip() or previous
     if brackets:
-        bracket, place = brackets[-1]
-        raise _mistake(place, f"This `{bracket}` is never closed. Add `{_CLOSING[bracket]}`.")
+        raise ValueError(brackets[-1].report("A bracket is never closed."))
 
 
-def _track_bracket(brackets: list[tuple[str, Place]], bracket: str, place: Place) -> None:
-    if bracket in _CLOSING:
-        brackets.append((bracket, place))
-        if len(brackets) > MAX_DEPTH:
-            raise ValueError(place.report(f"Brackets are nested deeper than {MAX_DEPTH}."))
-    elif not brackets:
-        raise _mistake(place, f"This `{bracket}` closes nothing.")
-    elif bracket != _CLOSING[brackets[-1][0]]:
-        opening, opened_at = brackets[-1]
-        raise _mistake(place, f"The `{opening}` of line {opened_at.line} is closed by `{bracket}`.")
-    else:
-        brackets.pop()
-
-
-def _mistake(place: Place, symptom: str) -> ValueError:
-    # In `// don't`, the fault is the comment and not the apostrophe.
-    first_word = "".join(place.text.split()[:1])
-    cause = explain_syntax(first_word) if first_word.startswith(("//", ";")) else None
-    return ValueError(place.report(cause or symptom))
+def _problem(kind: str, piece: str, previous: str, depth: int) -> str | None:
+    if "\ufffd" in piece or "\0" in piece:
+        return "This is not UTF-8 text. Save the file as plain text in UTF-8."
+    if kind == "open_quote":
+        return "A quotation mark is never closed."
+    if piece in ("%", "@") and previous == "-":  # gin would drop the sign without a word.
+        return "gin cannot negate a macro or a reference. Write the number."
+    if depth > MAX_DEPTH:
+        return f"Brackets are nested deeper than {MAX_DEPTH}."
+    return None

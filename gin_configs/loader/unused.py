@@ -3,7 +3,7 @@
 from gin import config as gin_config
 
 from gin_configs.loader.bindings import Binding, Bindings
-from gin_configs.loader.names import MACRO, parameters, suggest
+from gin_configs.loader.names import parameters, suggest
 
 
 def find_unused(bindings: Bindings) -> list[Binding]:
@@ -14,45 +14,28 @@ def find_unused(bindings: Bindings) -> list[Binding]:
         for argument, binding in bindings.for_call(*call).items()
         if argument in passed
     }
-    return [binding for binding in bindings.all() if binding not in used]
+    return [binding for binding in bindings if binding not in used]
 
 
 def explain_unused(binding: Binding, bindings: Bindings) -> str:
     calls = list(gin_config._OPERATIVE_CONFIG)
-    built = [call for call in calls if not call[1].startswith("gin.")]
+    name, selector = binding.configurable.name, binding.configurable.selector
+    scopes = [scope for scope, called in calls if called == selector]
+    winners = [bindings.for_call(scope, selector).get(binding.argument) for scope in scopes]
+    within = f"{binding.scope}/".lstrip("/")
     if binding.is_macro:
-        macros = [scope for scope, selector in calls if selector == MACRO]
-        reason = f"No value refers to %{binding}. " + (
-            _same_argument_elsewhere(binding.scope, built) or suggest(binding.scope, macros)
-        )
-    elif scopes := [scope for scope, name in calls if name == binding.configurable.selector]:
-        reason = _explain_scope(binding, scopes, bindings)
+        reason = f"No value refers to %{binding}. {suggest(binding.scope, scopes)}"
+    elif not scopes:
+        built = [gin_config._REGISTRY[each] for _, each in calls if not each.startswith("gin.")]
+        parts = ", ".join(dict.fromkeys(part.name for part in built))
+        reason = f"The optimizer has no {name}: it is made of {parts}."
+        if takers := [part.name for part in built if binding.argument in parameters(part)]:
+            reason += f" Did you mean `{takers[0]}.{binding.argument}`?"
+    elif binding in winners:
+        reason = f"The code that calls {name} passes its own `{binding.argument}`."
+    elif scoped := [b for b in winners if b and b.scope.startswith(within)]:
+        reason = f"A scoped binding wins over it ({scoped[0].line}). Write `{scoped[0]}`."
     else:
-        parts = ", ".join(dict.fromkeys(gin_config._REGISTRY[name].name for _, name in built))
-        reason = (
-            f"The optimizer has no {binding.configurable.name}: it is made of {parts}. "
-            + _same_argument_elsewhere(binding.argument, built)
-        )
-    return binding.place.report(f"Nothing uses `{binding}`.", reason.strip())
-
-
-def _same_argument_elsewhere(argument: str, built: list[tuple[str, str]]) -> str:
-    for _, selector in built:
-        configurable = gin_config._REGISTRY[selector]
-        if argument in parameters(configurable):
-            return f"Did you mean `{configurable.name}.{argument}`?"
-    return ""
-
-
-def _explain_scope(binding: Binding, scopes: list[str], bindings: Bindings) -> str:
-    name = binding.configurable.name
-    covered = [s for s in scopes if not binding.scope or f"{s}/".startswith(f"{binding.scope}/")]
-    if not covered:
-        unscoped = f"{name}.{binding.argument}"
-        close = [f"{scope}/{unscoped}" for scope in scopes if suggest(binding.scope, [scope])]
-        advice = suggest(str(binding), close) or f"Did you mean `{unscoped}`?"
-        return f"No {name} is built in the scope `{binding.scope}`. {advice}"
-    winner = bindings.for_call(covered[0], binding.configurable.selector)[binding.argument]
-    if winner is binding:
-        return f"The code that calls {name} passes its own `{binding.argument}`."
-    return f"A scoped binding wins over it ({winner.place}). Write `{winner}`."
+        advice = suggest(binding.scope, scopes) or f"Write `{name}.{binding.argument}`."
+        reason = f"No {name} is built in the scope `{binding.scope}`. {advice}"
+    return binding.line.report(f"Nothing uses `{binding}`. {reason}".strip())

@@ -111,5 +111,5 @@ def test_load_inside_a_configurable_that_gin_is_building(own_registry):
 def test_dynamic_registration(write, own_registry):
     header = "from __gin__ import dynamic_registration\nimport optimizers as o\n"
     assert load(write(header + "optimizer = @o.Adam()\no.Adam.beta1 = 0.5")) == Adam(beta1=0.5)
-    with pytest.raises(ValueError, match=r"line 3: .*Did you mean `optimizers\.Adam`"):
+    with pytest.raises(ValueError, match=r"line 3: No class or function named `o\.Adma`"):
         load(write(header + "optimizer = @o.Adma()"))

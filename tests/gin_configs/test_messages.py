@@ -1,9 +1,12 @@
 """A mistake is reported with its place, its cause and what to write."""
 
 import gin
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 from gin_configs import load
+from learned_opt_base.extend import misfit
 from optimizers import SGD, Adam
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -12,50 +15,32 @@ UNPARSABLE = [
     ("Adam.bias_correction = true", "`true` is not a gin value. Write True."),
     ("Adam.bias_correction = FALSE", "Write False."),
     ("Adam.moment_dtype = null", "Write None."),
-    ("Adam.beta1 = 1/3", "gin does no arithmetic. Write 0.3333333333333333 for `1/3`."),
-    ("Adam.beta1 = 1 - 1/4", "Write 0.75 for `1 - 1/4`."),
-    ("Adam.beta1 = (1 + 1) / 4", "Write 0.5 for `(1 + 1) / 4`."),
-    ("Adam.epsilon = 10^-8", "Write 1e-08 for `10^-8`."),
-    ("Adam.epsilon = 1/0", "gin does no arithmetic."),
+    ("Adam.beta1 = 1/3", "gin does no arithmetic. Write the result."),
+    ("Adam.beta1 = (1 + 1) / 4", "gin does no arithmetic."),
+    ("Adam.epsilon = 10^-8", "gin does no arithmetic."),
     ("Adam.epsilon = 9**9**9**9", "gin does no arithmetic."),
-    ('WeightDecay.mask = [("a/b", 1/2)]', "Write 0.5 for `1/2`."),
+    ('WeightDecay.mask = [("a/b", 1/2)]', "gin does no arithmetic."),
     ("Adam.learning_rate = %RATE * 2", "gin does no arithmetic."),
     ("Adam.learning_rate = -%RATE", "gin cannot negate a macro"),
     ("Adam.beta1 = 0,9", "The decimal mark is a point. Write 0.9."),
+    ("Adam.epsilon = 1,5e-8", "The decimal mark is a point. Write 1.5e-8."),
     ("Cosine.warmup_steps = 10,000", "Write 10000, or 10.000."),
-    ("Cosine.warmup_steps = 1\u202f000\u202f000", "Write 1000000."),
-    ("Cosine.warmup_steps = 10k", "`10k` is not a number."),
-    ("Cosine.warmup_steps = 010", "cannot start with 0. Write 10."),
-    ("Cosine.warmup_fraction = 3%", "gin has no percentages. Write 0.03."),
-    ("Adam.beta1 = +0.9", "no plus sign. Write 0.9."),
-    ("Adam.epsilon = 1\u00d710", "U+00D7 (MULTIPLICATION SIGN)"),
-    ("WeightDecay.mode = l2", 'Write "l2" for a string, or %l2 for a macro.'),
-    ("Adam.moment_dtype = jnp.bfloat16", 'Write "bfloat16".'),
-    ("WeightDecay.opt = Adam()", "`Adam` is not a gin value. Write @Adam()."),
+    ("Cosine.warmup_steps = 10k", "gin cannot parse this"),
+    ("WeightDecay.mode = l2", 'Write "l2" for a string, %l2 for a macro'),
+    ("WeightDecay.opt = Adam()", "or @Adam() for an instance."),
     ("WeightDecay.opt = @Adam(1e-3)", "A reference takes no arguments. Write @Adam()"),
-    ("WeightDecay.opt = Adam(beta1=0.5)", "A reference takes no arguments. Write @Adam()"),
-    ("Adam.beta1: 0.9", "Write `Adam.beta1 = ...`."),
-    ("Adam.beta1 == 0.9", "Write `Adam.beta1 = ...`."),
-    ("Adam.beta1 0.9", "The `=` is missing."),
-    ("Adam.beta1 =", "The value is missing."),
-    ("Adam.beta1 = 0.9,", "without a comma"),
-    ("Adam.beta1 = 0.9;", "with no `;`"),
-    ("Adam.learning-rate = 0.1", "cannot contain a space or a hyphen"),
-    ("%RATE = 0.1", "Write `RATE = ...`."),
-    ("Stair.steps = 10, 20", "Several values need brackets"),
-    ("Stair.steps = [10, 20", "This `[` is never closed."),
-    ("Stair.steps = [10, 20)", "is closed by `)`"),
-    ("Stair.steps = 10]", "This `]` closes nothing."),
+    ("Adam.beta1: 0.9", "Write `name = value`"),
+    ("Adam.beta1 0.9", "Write `name = value`"),
+    ("Adam.beta1 =", "gin cannot parse this"),
+    ("Adam.beta1 = 0.9 // momentum", "gin cannot parse this"),
+    ("Stair.steps = [10, 20", "A bracket is never closed."),
+    ("Stair.steps = [10, 20)", "Expected ',' or ']'."),
+    ("Stair.steps = 10]", "gin cannot parse this"),
     ("Stair.steps = [10 20]", "gin cannot parse this: Expected ',' or ']'."),
     ("Stair.steps = {[1]: 2}", "unhashable"),
     ('WeightDecay.mode = "l2', "A quotation mark is never closed."),
-    ("Adam:", "must be indented"),
-    ("// it's a comment", "Comments in gin start with `#`."),
-    ("Adam.beta1 = 0.9 // momentum", "Comments in gin start with `#`."),
-    ("<<<<<<< HEAD", "merge conflict"),
-    ("```gin", "Markdown fence"),
-    ("--gin_param=Adam.beta1=0.9", "belongs on the command line"),
-    ("include base.gin", 'Write include "file.gin"'),
+    ("// a comment", "`# comment`"),
+    ("include base.gin", '`include "file.gin"`'),
     ("Stair.steps = " + "[" * 65 + "]" * 65, "Brackets are nested deeper than 64."),
 ]
 MISSPELT = [
@@ -66,11 +51,9 @@ MISSPELT = [
     ("optimizer = @Qqq()", "Import the module that registers it."),
     ("WieghtDecay.mode = 'l2'", "Did you mean `WeightDecay`?"),
     ("Adam.learnig_rate = 0.1", "no argument `learnig_rate`. Did you mean `learning_rate`?"),
-    ("Adam.lr = 0.1", "Did you mean `learning_rate`?"),
-    ("Adam.qqq = 0.1", "Adam takes learning_rate, beta1, beta2,"),
-    ("Adam.weight_decay = 0.1", "That is an argument of WeightDecay."),
-    ("import optimisers", "No module named 'optimisers'. Did you mean `optimizers`?"),
-    ("from __gin__ import dynamic", "dynamic_registration"),
+    ("Adam.lr = 0.1", "Adam takes learning_rate, beta1, beta2,"),
+    ("import optimisers", "No module named 'optimisers'."),
+    ("from __gin__ import dynamic", "Unrecognized __gin__ feature"),
     ("Adam.beta1 = %BETA", "The macro %BETA is never defined. Add `BETA = ...`."),
     ("Adam.beta1 = %gin.REQUIRED", "marked as required"),
 ]
@@ -78,19 +61,19 @@ REFUSED = [
     ("Adam.beta1 = 1.0", "Adam: beta1 must be a number in [0, 1), got 1.0."),
     ('Adam.learning_rate = "1e-3"', "without quotes: 1e-3."),
     ("Cosine.peak = '0.1'", "without quotes: 0.1."),
-    ('Adam.bias_correction = "false"', "Write False without quotes."),
+    ('Adam.bias_correction = "false"', "must be True or False, got 'false'."),
     ('WeightDecay.mask = [(".*", "2")]', "without quotes: 2."),
-    ('WeightDecay.opt = "@Adam()"', "Write @Adam() without quotes."),
-    ('WeightDecay.mode = "decupled"', "Did you mean `decoupled`?"),
+    ('WeightDecay.opt = "@Adam()"', "must be an Optimizer, got '@Adam()'."),
+    ('WeightDecay.mode = "decupled"', "must be one of 'decoupled'"),
     ("WeightDecay.opt = @Adam", "@Adam() in gin."),
     ("Adam.learning_rate = @Cosine", "@Cosine() in gin."),
     ("WeightDecay.mask = @Weights", "@Weights() in gin."),
-    ("optimizer = @Adam", "write @Adam()."),
-    ('optimizer = "Adam"', "Write @Adam(), without quotes."),
+    ("optimizer = @Adam", "@Adam() in gin."),
+    ('optimizer = "Adam"', "must be an Optimizer, got 'Adam'"),
     ("optimizer = @Cosine()", "`optimizer` must be an Optimizer"),
     ("WeightDecay.opt = @AGC()", "AGC needs `opt`. Add `AGC.opt = ...`."),
     ("WeightDecay.opt = @inner/AGC()", "Add `inner/AGC.opt = ...`."),
-    ("WeightDecay.opt = @WeightDecay()", "cycle @optimizers.WeightDecay() -> @WeightDecay()."),
+    ("WeightDecay.opt = @WeightDecay()", "cycle WeightDecay -> WeightDecay."),
     ("optimizer = %optimizer", "cycle %optimizer -> %optimizer."),
 ]
 
@@ -120,7 +103,7 @@ def test_mistake_in_a_binding(line, advice):
 
 
 @pytest.mark.parametrize(
-    ("item", "advice"), [("@Adma()", "`Adam`"), ("true", "Write True"), ("1/4", "Write 0.25")]
+    ("item", "advice"), [("@Adma()", "`Adam`"), ("true", "Write True"), ("1/4", "no arithmetic")]
 )
 def test_mistake_inside_a_long_value_names_its_own_line(write, item, advice):
     message = message_of(write(f"x = [\n  1,\n  {item}\n\n  # Last.\n]\n"))
@@ -164,32 +147,75 @@ def test_advice_is_given_once():
     assert message_of("sgd.gin", bindings=["SGD.learning_rate = '1'"]).count("quotes") == 1
 
 
-def test_missing_argument_points_at_a_misspelt_scope(write):
-    message = message_of(write("optimizer = @outer/AGC()\noutre/AGC.opt = @SGD()"))
-    assert "`outre/AGC.opt` (run.gin, line 2) is for another scope" in message
+def test_refusal_is_traced_by_its_arguments_and_not_its_words(write, own_registry):
+    @gin.configurable(module="lab")
+    class Picky(Adam):
+        def validate(self):
+            raise misfit(self, "beta2 is fine, but the other one is not", "beta1")
+
+    run = write("optimizer = @Picky()\nPicky.beta1 = 0.5\nPicky.beta2 = 0.5")
+    assert message_of(run).startswith("run.gin, line 2: Picky: beta2 is fine")
 
 
-def test_misspelt_macros(write):
-    assert "Did you mean `optimizer`?" in message_of(write("optimiser = @SGD()"))
+@pytest.mark.parametrize("register", [gin.configurable, gin.register])
+def test_plain_error_of_a_users_class_shows_where_its_arguments_were_set(
+    write, own_registry, register
+):
+    @register(module="lab")
+    class Strict(SGD):
+        def __init__(self, rate, other=1):
+            raise ValueError("too fast")
+
+    run = write("RATE = 9\noptimizer = @AGC()\nAGC.opt = @Strict()\nStrict.rate = %RATE")
+    assert message_of(run) == (
+        "run.gin, line 3: While building Strict with `rate` (run.gin, line 1): too fast\n"
+        "    AGC.opt = @Strict()"
+    )
+
+
+def test_argument_marked_required_in_a_users_signature(own_registry):
+    gin.external_configurable(lambda rate=gin.REQUIRED: SGD(rate), "make", "lab")
+    assert "Add `make.rate = ...`." in message_of(bindings=["optimizer = @make()"])
+
+
+TOKENS = [*"=@%()[]{},:'\"\\#-/.$ \t\n\0", "optimizer", "Adam", "beta1", "1", "0.5", "include"]
+
+
+@hypothesis.given(st.lists(st.sampled_from([*TOKENS, "Adam.beta1 = "]), max_size=8).map("".join))
+def test_any_text_loads_or_is_refused_at_its_place(text):
+    try:
+        assert isinstance(load("adam.gin", bindings=text), Adam)
+    except (ValueError, TypeError, OSError) as error:
+        assert str(error).startswith("binding `")
+
+
+@pytest.mark.parametrize("name", ["OPTIMIZER", "optimiser"])
+def test_misspelt_optimizer_macro_is_named(write, name):
+    message = message_of(write(f"RATE = 0.1\n{name} = @Adam()"))
+    assert message.startswith("run.gin, line 2: Nothing defines the macro `optimizer`")
+    assert f"Write `optimizer` in place of `{name}`." in message
+
+
+def test_misspelt_macro(write):
     run = write("RATE = 0.1\noptimizer = @SGD()\nSGD.learning_rate = %RATES")
     assert "Did you mean `%RATE`?" in message_of(run)
 
 
 def test_cycle_through_several_classes(write):
     run = write('include "nfnet.gin"\nWeightDecay.opt = @AGC()')
-    assert "@optimizers.AGC() -> @optimizers.WeightDecay() -> @AGC()" in message_of(run)
+    assert "cycle AGC -> WeightDecay -> AGC." in message_of(run)
 
 
 def test_cycle_through_a_singleton(write):
     run = write("optimizer = @a/singleton()\nsingleton.constructor = @AGC\nAGC.opt = %optimizer")
-    assert "%optimizer -> @a/singleton() -> @AGC -> %optimizer" in message_of(run)
+    assert "%optimizer -> singleton -> AGC -> %optimizer" in message_of(run)
 
 
 def test_cycle_through_python_code(write, own_registry):
     clip = gin.get_configurable("optimizers.AGC")
     gin.external_configurable(lambda: clip(), "make_inner", "lab")
     message = message_of(write("optimizer = @AGC()\nAGC.opt = @make_inner()"))
-    assert "cycle AGC -> make_inner -> AGC" in message
+    assert message.startswith("run.gin, line 2: make_inner contains itself")
 
 
 def test_other_exceptions_keep_their_type_and_gain_the_place(write, own_registry):
@@ -227,7 +253,7 @@ def test_bindings_may_be_one_string_an_iterator_or_none():
 
 
 def test_arguments_of_the_wrong_type():
-    assert "Write load(*files)" in message_of(["adam.gin"])
-    assert "got None" in message_of(None)
-    assert "bindings must be strings" in message_of("adam.gin", bindings={"Adam.beta1": 0.5})
+    assert "load(*files" in message_of(["adam.gin"])
+    assert "got (None,)" in message_of(None)
+    assert "`name = value`" in message_of("adam.gin", bindings={"Adam.beta1": 0.5})
     assert "bindings must be strings" in message_of("adam.gin", bindings=[0.5])

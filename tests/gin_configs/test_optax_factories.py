@@ -10,6 +10,7 @@ import pytest
 
 from gin_configs import load
 from optimizers import SGD, Adam
+from tests.gin_configs.plain_gin import build_in_plain_gin
 
 ADAMW = """\
 import gin_configs.optax_factories
@@ -68,6 +69,28 @@ def test_chain_with_a_schedule(write):
     assert_steps_like(load(write(CHAIN)), tx)
 
 
+DYNAMIC = """\
+from __gin__ import dynamic_registration
+import gin_configs.optax_factories
+import optax
+import optimizers
+optimizer = @optimizers.OptaxOptimizer()
+optimizers.OptaxOptimizer.tx = @optax.chain()
+optax.chain.transforms = [@optax.clip(), @optax.sgd()]
+optax.clip.max_delta = 1.5
+optax.sgd.learning_rate = 0.1
+"""
+
+
+def test_chain_under_dynamic_registration(write):
+    tx = optax.chain(optax.clip(1.5), optax.sgd(0.1))
+    assert_steps_like(load(write(DYNAMIC)), tx)
+    assert_steps_like(build_in_plain_gin(DYNAMIC), tx)
+    assert_steps_like(load(write(gin.operative_config_str())), tx)
+    with pytest.raises(ValueError, match=r"line 5: .*needs an import that gives `optax`"):
+        load(write(DYNAMIC.replace("import optax\n", "")))
+
+
 def test_registers_optimizers_and_leaves_our_names_alone():
     gin.parse_config("import gin_configs.optax_factories")
     for name in ("adam", "lamb", "lbfgs", "scale_by_factored_rms", "contrib.muon", "contrib.dog"):
@@ -91,12 +114,12 @@ def test_missing_import_is_named(write):
 @pytest.mark.parametrize(
     ("binding", "advice"),
     [
-        ("optimizer = @optax.adamw()", "`OptaxOptimizer.tx = @optax.adamw()`"),
+        ("optimizer = @optax.adamw()", "Put an optax transformation in OptaxOptimizer"),
         ("OptaxOptimizer.tx = @optax.adamw", "@optax.adamw() in gin"),
         ("OptaxOptimizer.tx = @optax.adamww()", "Did you mean `optax.adamw`?"),
         ("OptaxOptimizer.tx = @optax.lamb()", "lamb needs `learning_rate`"),
         ("optax.adamw.learning_rate = '1e-3'", "Write 1e-3 without quotes"),
-        ("optax.adamw.learning_rate = @optax.linear_schedule", "lacks its parentheses"),
+        ("optax.adamw.learning_rate = @optax.linear_schedule", "write @optax.linear_schedule()."),
     ],
 )
 def test_mistakes(write, binding, advice):

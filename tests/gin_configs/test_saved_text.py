@@ -34,11 +34,7 @@ SAVED = {
     "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
     "two marks": "\ufeff\ufeff" + CLEAN,
     "files with marks joined": "\ufeff" + HEAD + "\ufeff" + TAIL,
-    **{f"{name} with a mark": ("\ufeff" + CLEAN).encode(name) for name in WIDE},
-    **{f"{name} without a mark": CLEAN.encode(name) for name in WIDE},
-    "utf-16 with crlf": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
-    "windows-1252 added to utf-8": CLEAN.encode() + "# été\n".encode("cp1252"),
+    "windows-1252 comment": CLEAN.encode() + "# été\n".encode("cp1252"),
     "shift-jis comment": "# 学習率の表\n".encode("shift_jis") + CLEAN.encode(),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "crlf converted twice": CLEAN.replace("\n", "\r\r\n"),
@@ -68,11 +64,10 @@ def test_gives_the_clean_files_optimizer(write, content):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_errors_count_lines_as_the_editor_does(write, line_end, encoding):
+def test_errors_count_lines_as_the_editor_does(write, line_end):
     text = (CLEAN + "Adam.beta3 = 0.5\n").replace("\n", line_end)
     with pytest.raises(ValueError, match=r"^run\.gin, line 13: "):
-        load(write(text.encode(encoding)))
+        load(write(text.encode("utf-8-sig")))
 
 
 def test_strings_keep_what_is_tidied_elsewhere(write):
@@ -82,10 +77,12 @@ def test_strings_keep_what_is_tidied_elsewhere(write):
 
 
 NOT_TEXT = {
-    "zip": (b"PK\x03\x04\x14\x00\x06\x00", "binary data"),
-    "rtf": (rb"{\rtf1\ansi optimizer = @Adam()}", "rich text"),
-    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "cut short"),
-    "utf-16 added to utf-8": (CLEAN.encode() + "a = 1".encode("utf-16-le"), "line 13: .*UTF-16"),
+    **{f"{name} with a mark": (("\ufeff" + CLEAN).encode(name), "not UTF-8") for name in WIDE},
+    **{f"{name} without a mark": (CLEAN.encode(name), "not UTF-8") for name in WIDE},
+    "windows-1252 string": (CLEAN.encode("cp1252"), "line 8: This is not UTF-8"),
+    "zip": (b"PK\x03\x04\x14\x00\x06\x00", "not UTF-8"),
+    "rtf": (rb"{\rtf1\ansi optimizer = @Adam()}", "line 1: gin cannot parse this"),
+    "utf-16 added to utf-8": (CLEAN.encode() + "a = 1".encode("utf-16-le"), "line 13: .*not UTF-8"),
     "only a mark": (codecs.BOM_UTF8, "Nothing defines the macro `optimizer`"),
     "empty": (b"", "Nothing defines the macro `optimizer`"),
 }

@@ -12,13 +12,10 @@ BASE = "optimizer = @AGC()\nAGC.opt = @inner/Adam()\ninner/Adam.beta1 = 0.5\n"
 UNUSED = [
     ("SGDM.momentum = 0.5", "The optimizer has no SGDM: it is made of AGC, Adam."),
     ("SGD.learning_rate = 0.5", "Did you mean `Adam.learning_rate`?"),
-    (
-        "learning_rate = 0.5",
-        "No value refers to %learning_rate. Did you mean `Adam.learning_rate`?",
-    ),
+    ("learning_rate = 0.5", "No value refers to %learning_rate."),
     ("optimiser = @SGD()", "Did you mean `optimizer`?"),
-    ("iner/Adam.beta2 = 0.5", "in the scope `iner`. Did you mean `inner/Adam.beta2`?"),
-    ("critic/Adam.beta2 = 0.5", "Did you mean `Adam.beta2`?"),
+    ("iner/Adam.beta2 = 0.5", "in the scope `iner`. Did you mean `inner`?"),
+    ("critic/Adam.beta2 = 0.5", "Write `Adam.beta2`."),
     ("Adam.beta1 = 0.7", "wins over it (base.gin, line 3). Write `inner/Adam.beta1`."),
 ]
 

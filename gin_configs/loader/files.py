@@ -1,0 +1,55 @@
+"""Finds and reads the file that an argument of `load` or an `include` names."""
+
+import contextlib
+import importlib.util
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from gin_configs.loader.limits import MAX_BYTES
+from gin_configs.loader.names import suggest
+
+_SHIPPED = Path(__file__).parents[1]
+
+
+def read_text(path: str) -> str:
+    with open(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than 1 MiB, the limit for a gin file.")
+    # Other bytes do no harm in a comment. `tidy` refuses their U+FFFD anywhere else.
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def find_file(name: str, including: str | None) -> str:
+    """Looks beside the `including` file, in the working directory, at ours, then in packages."""
+    folders = [Path(including).parent, Path(including).resolve().parent] if including else []
+    candidates = []
+    for path in _candidates(name, [*folders, Path()]):
+        # Not `isfile`, so that a pipe from the shell's `<(...)` can be read.
+        if os.path.exists(path) and not os.path.isdir(path):
+            return str(path)
+        candidates.append(path)
+    if any(map(os.path.isdir, candidates)):
+        raise IsADirectoryError(f"`{name}` is a folder. Name a gin file in it.")
+    searched = dict.fromkeys(path.parent.absolute() for path in candidates)
+    nearby = [path.name for folder in searched for path in folder.glob("*.gin*")]
+    shipped = ", ".join(sorted(path.name for path in _SHIPPED.glob("*.gin")))
+    raise FileNotFoundError(
+        f"There is no gin file `{name}` (looked in {', '.join(map(str, searched))}). "
+        + (suggest(Path(name).name, nearby, cutoff=0.7) or f"The shipped files are {shipped}.")
+    )
+
+
+def _candidates(name: str, folders: list[Path]) -> Iterator[Path]:
+    # An accent is one character or two, depending on the system that named the file.
+    spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    yield from (folder / os.path.expanduser(each) for folder in folders for each in spellings)
+    path = Path(name)
+    if path.parent in (Path(), Path(_SHIPPED.name)) and not name.startswith("."):
+        yield _SHIPPED / path.name
+    # gin reads `a/b/c.gin` as the file `c.gin` of the Python package `a.b`.
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(".".join(path.parent.parts)):
+            yield from (Path(folder, path.name) for folder in spec.submodule_search_locations or ())

@@ -1,0 +1,61 @@
+"""Follows the references from the `optimizer` macro as gin would, but without calling anything."""
+
+from collections.abc import Iterator
+
+import gin
+from gin import config as gin_config
+
+from gin_configs.loader.bindings import Binding, Bindings, Call
+from gin_configs.loader.limits import MAX_CALLS, MAX_DEPTH
+from gin_configs.loader.names import MACRO, suggest
+
+ROOT = "optimizer"
+
+
+def trace(bindings: Bindings) -> list[Binding]:
+    """The bindings that the optimizer reaches. Refuses cycles, missing macros and excess."""
+    if (root := bindings.macro(ROOT)) is None:
+        problem = f"Nothing defines the macro `{ROOT}`, which names the optimizer to build."
+        for near in (b for b in bindings if b.is_macro and suggest(b.scope, [ROOT])):
+            raise ValueError(near.line.report(f"{problem} Write `{ROOT}` in place of `{near}`."))
+        raise ValueError(f'{problem} Add `{ROOT} = @Adam()`, or `include "gin_configs/adam.gin"`.')
+    reached = [root]
+    for count, (holder, path) in enumerate(_paths(root, [(ROOT, MACRO)], bindings), 1):
+        if problem := _problem(path, count, bindings):
+            raise ValueError(holder.line.report(problem))
+        reached += bindings.for_call(*path[-1]).values()
+    return reached
+
+
+def _paths(
+    holder: Binding, path: list[Call], bindings: Bindings
+) -> Iterator[tuple[Binding, list[Call]]]:
+    """For each reference, depth first, the binding that holds it and the calls down to its own."""
+    for reference in gin_config.iterate_references(holder.value):
+        # gin.singleton calls the constructor that it is given.
+        if reference.evaluate or holder.configurable.selector == "gin.singleton":
+            # A reference's own scope replaces the active one, and a macro's name is its scope.
+            call = ("/".join(reference.scopes) or path[-1][0], reference.configurable.selector)
+            yield holder, [*path, call]
+            for argument in bindings.for_call(*call).values():
+                yield from _paths(argument, [*path, call], bindings)
+
+
+def _problem(path: list[Call], count: int, bindings: Bindings) -> str:
+    *outer, (scope, selector) = path
+    if (scope, selector) in outer:
+        cycle = path[path.index((scope, selector)) :]
+        names = [f"%{s}" if n == MACRO else gin_config._REGISTRY[n].name for s, n in cycle]
+        advice = " To use a class twice, give each use a scope: @outer/Name(), @inner/Name()."
+        problem = f"{names[0]} contains itself, in the cycle {' -> '.join(names)}."
+        return problem if selector == MACRO else problem + advice
+    if len(outer) > MAX_DEPTH:
+        return f"References are nested deeper than {MAX_DEPTH}."
+    if count > MAX_CALLS:
+        return f"The optimizer takes more than {MAX_CALLS:,} references, counting repeats."
+    if selector == MACRO and bindings.macro(scope) is None:
+        advice = suggest(f"%{scope}", [f"%{b}" for b in bindings if b.is_macro])
+        return f"The macro %{scope} is never defined. " + (advice or f"Add `{scope} = ...`.")
+    if selector == "gin.constant" and gin_config._CONSTANTS.get(scope) is gin.REQUIRED:
+        return "This is marked as required, and no later binding gives it a value."
+    return ""
