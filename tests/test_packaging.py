@@ -34,6 +34,15 @@ def site(tmp_path_factory):
     return site
 
 
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_wheel_holds_every_subpackage_and_gin_file(site, package):
+    def files(root):
+        patterns = ("*.py", "*.gin", "py.typed")
+        return {path.relative_to(root) for each in patterns for path in root.rglob(each)}
+
+    assert files(site / package) == files(ROOT / package) >= {pathlib.Path("py.typed")}
+
+
 def test_the_first_example_and_the_gin_files(site, tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     program = f"""{example}
@@ -45,7 +54,6 @@ assert gin.get_configurable("optimizers.WeightDecay")() == gin_configs.load("ada
 """
     result = python("-c", program, cwd=tmp_path, site=site)
     assert result.returncode == 0, result.stderr
-    assert all((site / package / "py.typed").exists() for package in PACKAGES)
 
 
 def test_a_type_checker_sees_the_arguments(site, tmp_path):
