@@ -60,7 +60,7 @@ def _statements(lines: list[Line]) -> Iterator[str]:
             brackets.append(lines[index])
         elif piece in (")", "]", "}") and brackets:
             brackets.pop()
-        if problem := _problem(kind, piece, previous, len(brackets)):
+        if problem := _problem(match, piece, previous, len(brackets)):
             raise ValueError(lines[index].report(problem))
         if piece == "\n" and not brackets:
             yield "".join(pieces)
@@ -73,10 +73,11 @@ def _statements(lines: list[Line]) -> Iterator[str]:
         raise ValueError(brackets[-1].report("A bracket is never closed."))
 
 
-def _problem(kind: str, piece: str, previous: str, depth: int) -> str | None:
-    if "\ufffd" in piece or "\0" in piece:
+def _problem(match: re.Match[str], piece: str, previous: str, depth: int) -> str | None:
+    # Zeros count in a comment too, where they may stand for lines that a crash has wiped out.
+    if "\ufffd" in piece or "\0" in match[0]:
         return "This is not UTF-8 text. Save the file as plain text in UTF-8."
-    if kind == "open_quote":
+    if match["open_quote"]:
         return "A quotation mark is never closed."
     if piece in ("%", "@") and previous == "-":  # gin would drop the sign without a word.
         return "gin cannot negate a macro or a reference. Write the number."

@@ -80,6 +80,7 @@ NOT_TEXT = {
     **{f"{name} with a mark": (("\ufeff" + CLEAN).encode(name), "not UTF-8") for name in WIDE},
     **{f"{name} without a mark": (CLEAN.encode(name), "not UTF-8") for name in WIDE},
     "windows-1252 string": (CLEAN.encode("cp1252"), "line 8: This is not UTF-8"),
+    "zeros from a comment on": (HEAD + "# Adam" + "\0" * 40, "line 10: This is not UTF-8"),
     "zip": (b"PK\x03\x04\x14\x00\x06\x00", "not UTF-8"),
     "rtf": (rb"{\rtf1\ansi optimizer = @Adam()}", "line 1: gin cannot parse this"),
     "utf-16 added to utf-8": (CLEAN.encode() + "a = 1".encode("utf-16-le"), "line 13: .*not UTF-8"),
