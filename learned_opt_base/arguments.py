@@ -34,7 +34,7 @@ def number(allowed: str, accepts: Callable[[float], bool]) -> Check:
     return Check(allowed, convert)
 
 
-def integer(minimum: int, *, traceable: bool = False) -> Check:
+def integer(minimum: int, *, traceable: bool = False, maximum: float = math.inf) -> Check:
     """An int, which is static. `1e4` counts, since configs often write lengths so."""
 
     def convert(value: Any) -> Any:
@@ -45,6 +45,8 @@ def integer(minimum: int, *, traceable: bool = False) -> Check:
             raise TypeError("It decides what is compiled, so it cannot be traced.")
         if not float(length).is_integer() or length < minimum:
             raise ValueError
+        if int(value) > maximum:
+            raise ValueError(f"The limit is {maximum}.")
         return int(value)
 
     return Check(f"an integer >= {minimum}", convert)

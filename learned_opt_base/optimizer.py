@@ -61,6 +61,10 @@ class Optimizer(Pytree, abc.ABC):
         """The parameters to evaluate: their average where one is kept."""
         return self.get_params(state)
 
+    def eval_state(self, state: Any) -> Tree:
+        """The model's state to evaluate with: its average where one is kept."""
+        return self.get_state(state)
+
     def metrics(self, state: Any) -> dict[str, jax.Array]:
         """Scalars to log. It works under `jit`."""
         return {"step": state.iteration} if hasattr(state, "iteration") else {}
@@ -78,6 +82,10 @@ class Optimizer(Pytree, abc.ABC):
 def _optimizer(value: Any) -> Optimizer:
     if hasattr(value, "init") and hasattr(value, "update") and isinstance(value, tuple):
         raise TypeError("Put an optax transformation in OptaxOptimizer(...).")
+    if hasattr(value, "get_params") and not isinstance(value, Optimizer | type):
+        raise TypeError(
+            f"If it has this interface, call Optimizer.register({type(value).__name__})."
+        )
     return arguments.instance_of(Optimizer, "").convert(value)
 
 

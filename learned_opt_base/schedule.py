@@ -14,8 +14,11 @@ from learned_opt_base.numerics import divide
 from learned_opt_base.objects.checks import misfit
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.pytree import is_traced
+from learned_opt_base.state import MOST_CALLS
 
-Steps: TypeAlias = Annotated[int | jax.Array, arguments.integer(0, traceable=True)]
+Steps: TypeAlias = Annotated[
+    int | jax.Array, arguments.integer(0, traceable=True, maximum=MOST_CALLS)
+]
 
 
 class Schedule(Component):
@@ -128,9 +131,3 @@ def read_rate(learning_rate: AnyRate, iteration: Any, num_steps: Any) -> Rate:
     if callable(learning_rate):
         return Rate(learning_rate(iteration), None, iteration, num_steps)
     return Rate(learning_rate, 1.0, iteration, num_steps)
-
-
-def check_total(learning_rate: AnyRate, num_steps: Any) -> None:
-    """Raises now what a schedule would raise about the length of the run at its first step."""
-    if isinstance(learning_rate, Schedule):
-        jax.eval_shape(lambda: learning_rate.relative(0, num_steps))

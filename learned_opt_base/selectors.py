@@ -4,16 +4,16 @@ import contextlib
 import difflib
 import inspect
 import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import jax
+from flax import nnx
 
 from learned_opt_base import arguments
 from learned_opt_base.objects.component import Component, builtin
 from learned_opt_base.objects.pytree import Pytree, walk
-from learned_opt_base.trees.paths import some_paths
+from learned_opt_base.trees.paths import VariablePath, some_paths
 
 
 def _expression(value: Any) -> str:
@@ -26,7 +26,15 @@ def _expression(value: Any) -> str:
     return value
 
 
+def _is_nnx_filter(value: Any) -> bool:
+    if isinstance(value, type):
+        return issubclass(value, nnx.Variable)
+    return type(value).__module__ == nnx.filterlib.__name__
+
+
 def _selector(value: Any) -> Any:
+    if _is_nnx_filter(value):
+        return value
     arguments.refuse_class(value)
     if isinstance(value, list | tuple):
         raise TypeError("Join several expressions with '|'.")
@@ -109,6 +117,10 @@ class OptionalPattern(Component):
 
 
 def matches(selector: AnySelector, path: str, leaf: jax.ShapeDtypeStruct | None) -> bool:
+    if not isinstance(selector, str) and _is_nnx_filter(selector):
+        keys = tuple(int(key) if key.isdecimal() else key for key in path.split("/"))
+        variable = path.box.unflatten([leaf]) if isinstance(path, VariablePath) else leaf
+        return nnx.filterlib.to_predicate(selector)(keys, variable)
     if callable(selector):
         return bool(selector(path, leaf))
     return re.fullmatch(selector, path) is not None
@@ -120,21 +132,33 @@ def expression_of(selector: AnySelector) -> str | None:
     return None if callable(selector) else re.compile(selector).pattern
 
 
-def check_matches_something(selector: AnySelector, paths: Sequence[str], warn: bool) -> None:
+def _reads_variables(selector: Any) -> bool:
+    if isinstance(selector, nnx.Not):
+        return _reads_variables(selector.predicate)
+    if isinstance(selector, nnx.Any | nnx.All):
+        return any(map(_reads_variables, selector.predicates))
+    return isinstance(selector, type | nnx.OfType | nnx.WithTag)
+
+
+def _no_match(selector: AnySelector, paths: Sequence[str]) -> str | None:
     expression = expression_of(selector)
-    is_optional = isinstance(selector, OptionalPattern)
-    if expression is None or not paths or (is_optional and not warn):
-        return
-    if any(matches(selector, path, None) for path in paths):
-        return
+    if expression is None or not paths or any(matches(selector, path, None) for path in paths):
+        return None
     nearest = difflib.get_close_matches(expression, paths, n=3, cutoff=0.3)
-    message = (
+    return (
         f"The pattern '{expression}' matches no parameter. It must match a whole path, such as "
         + some_paths(dict.fromkeys([*nearest, *paths]))
     )
-    if not is_optional:
-        raise ValueError(message)
-    warnings.warn(message, stacklevel=2)
+
+
+def check_matches_something(selector: AnySelector, paths: Sequence[str]) -> None:
+    if paths and _reads_variables(selector) and not any(isinstance(p, VariablePath) for p in paths):
+        raise ValueError(
+            f"The filter {selector} reads nnx variables, but the parameters are bare arrays. Pass "
+            "nnx.state(model, nnx.Param), or select by path"
+        )
+    if not isinstance(selector, OptionalPattern) and (problem := _no_match(selector, paths)):
+        raise ValueError(problem)
 
 
 def check_fields(root: Pytree, paths: Sequence[str]) -> None:
@@ -142,21 +166,21 @@ def check_fields(root: Pytree, paths: Sequence[str]) -> None:
     for node in walk(root):
         for name, check in getattr(node, "_checks", {}).items():
             if SELECTOR in (check, check.unless_none) and getattr(node, name) is not None:
-                check_matches_something(getattr(node, name), paths, warn=False)
+                check_matches_something(getattr(node, name), paths)
 
 
-def warn_of_hidden(
+def doubts(
     ordered: Sequence[AnySelector], paths: Sequence[str], specs: Sequence[Any]
-) -> None:
-    """Warns of each expression that matches only what earlier selectors take."""
-    left = list(zip(paths, specs))
+) -> Iterator[str]:
+    """Names each expression that matches nothing, or only what earlier selectors take."""
+    yield from filter(None, (_no_match(selector, paths) for selector in ordered))
+    left = leaves = list(zip(paths, specs))
     for selector in ordered if len(ordered) > 1 else ():
         untaken = [leaf for leaf in left if not matches(selector, *leaf)]
         expression = expression_of(selector) if len(untaken) == len(left) else None
-        if expression and any(matches(selector, path, None) for path in paths):
-            warnings.warn(
+        if expression and any(matches(selector, *leaf) for leaf in leaves):
+            yield (
                 f"The pattern '{expression}' has no effect: earlier ones take every parameter "
-                "that it matches",
-                stacklevel=2,
+                "that it matches"
             )
         left = untaken

@@ -11,6 +11,13 @@ from learned_opt_base.trees.paths import unbox
 
 T = TypeVar("T")
 
+MOST_CALLS = 2**31 - 1
+
+
+def counted(count: jax.Array) -> jax.Array:
+    """One more, up to the largest int32."""
+    return jax.tree.map(lambda n: n + (n < MOST_CALLS), count)
+
 
 class OptState(struct.PyTreeNode):
     """The state of every built-in optimizer, however it is nested.

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from learned_opt_base.nesting.composable import Composable
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
+from learned_opt_base.nesting.hooks import overrides
+from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.nesting.rule import StepRule
 from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.objects.component import unbound
@@ -51,16 +53,21 @@ class Adapter(StepRule):
         step = ctx.map_whole(lambda old, new: old - new, params, self.opt.get_params(state))
         return step, self._without_params(state)
 
-    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        return ctx.map_whole(lambda _: Treatment(type(self.opt).__name__), treatments)
+    def _treatments(self, node: Node) -> Tree:
+        return node.layout.map(lambda _: Treatment(type(self.opt).__name__), node.params)
 
-    def _metrics(self, slots: AdapterSlots, params: Tree, ctx: Context) -> dict[str, jax.Array]:
-        return {"step": ctx.iteration} | self.opt.metrics(self.opt.set_params(slots.state, params))
+    def _ask(self, method: str, node: Node, params: Tree) -> Any:
+        # A class that is only registered as an `Optimizer` inherits nothing.
+        ask = getattr(type(self.opt), method, getattr(Optimizer, method))
+        return ask(self.opt, self.opt.set_params(node.own.state, params))
 
-    def _average(self, slots: AdapterSlots, params: Tree, ctx: Context) -> Tree:
-        params = promote(params, ctx)
-        average = self.opt.eval_params(self.opt.set_params(slots.state, params))
-        return ctx.map_whole(lambda a, p: None if a is p else a, average, params)
+    def _metrics(self, node: Node) -> dict[str, jax.Array]:
+        return {"step": node.ctx.iteration} | self._ask("metrics", node, node.params)
+
+    def _average(self, node: Node) -> Tree:
+        params = node.ctx._promote(node.params)
+        average = self._ask("eval_params", node, params)
+        return node.layout.map(lambda a, p: None if a is p else a, average, params)
 
     def _without_params(self, state: Any) -> AdapterSlots:
         requirement = (
@@ -81,48 +88,40 @@ class _SubclassAdapter(Adapter):
 
     opt: Composable
 
-    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        return self.opt._plan(params, ctx)
+    def _unfold(self, params: Tree, ctx: Context, slots: Tree) -> tuple[Tree, list[Node]]:
+        if not isinstance(state := slots and slots.state, OptState):
+            return slots, [Node(self.opt, params, ctx)]
+        ctx = ctx.replace(iteration=state.iteration, num_steps=state.num_steps)
+        return slots, [Node(self.opt, params, ctx, state.slots)]
 
-    def _is_gated(self) -> bool:
-        return self.opt._is_gated()
+    def _treatments(self, node: Node) -> Tree:
+        return node.parts[0].treatments()
 
-    def _inside(self, slots: AdapterSlots, ctx: Context) -> tuple[Tree, Context]:
-        state = slots.state
-        return state.slots, ctx.replace(iteration=state.iteration, num_steps=state.num_steps)
+    def _rates(self, node: Node) -> Tree:
+        rates = node.parts[0].rates
+        return node.layout.map(lambda rate: rate._replace(value=None, relative=1.0), rates)
 
-    def _rates(self, slots: AdapterSlots, params: Tree, ctx: Context) -> Tree:
-        if not isinstance(slots.state, OptState):
-            return super()._rates(slots, params, ctx)
-        inner, ctx = self._inside(slots, ctx)
-        rates = self.opt._rates(inner, params, ctx)
-        return ctx.map_whole(lambda rate: rate._replace(value=None, relative=1.0), rates)
-
-    def _step(
-        self, slots: Tree, grad: Tree, params: Tree, ctx: Context, then: Callable[[Outcome], R]
-    ) -> R:
-        outcome = super()._step(slots, grad, params, ctx, lambda outcome: outcome)
-        if not self._is_gated() or not isinstance(slots.state, OptState):
+    def _step(self, node: Node, grad: Tree, then: Callable[[Outcome], R]) -> R:
+        outcome = super()._step(node, grad, lambda outcome: outcome)
+        if not node.is_gated or not isinstance(node.own.state, OptState):
             return then(outcome)
-        before, after = (self._rates(s, params, ctx) for s in (slots, outcome.slots))
-        real = ctx.map_whole(lambda old, new: new.iteration > old.iteration, before, after)
-        kept, given = map(jax.tree.leaves, (outcome.slots.state.state, ctx.model_state))
+        after = Node(self, node.params, node.ctx, outcome.slots).rates
+        real = node.layout.map(lambda old, new: new.iteration > old.iteration, node.rates, after)
+        kept, given = map(jax.tree.leaves, (outcome.slots.state.state, node.ctx.model_state))
         spoiled = jnp.any(jnp.asarray([jnp.any(a != b) for a, b in zip(kept, given)]))
         return then(outcome._replace(real=real, spoiled=spoiled))
 
-    def _before_set_params(self, slots: AdapterSlots, params: Tree, ctx: Context) -> AdapterSlots:
-        if not isinstance(slots.state, OptState):
-            return slots
-        inner, ctx = self._inside(slots, ctx)
-        return AdapterSlots(
-            slots.state.replace(slots=self.opt._before_set_params(inner, params, ctx))
-        )
+    def _before_set_params(self, node: Node) -> AdapterSlots:
+        if not isinstance(state := node.own.state, OptState):
+            return node.own
+        slots = node.parts[0].fold(lambda inner: inner.opt._before_set_params(inner))
+        return AdapterSlots(state.replace(slots=slots))
 
 
 def composable(opt: Optimizer) -> Composable:
     """`opt` itself, unless it has an `init` or `update` that nesting would bypass."""
     if not isinstance(opt, Composable):
         return unbound(Adapter, opt)
-    if any(opt._overrides(Composable, method) for method in ("init", "update")):
+    if overrides(opt, "init") or overrides(opt, "update"):
         return unbound(_SubclassAdapter, opt)
     return opt

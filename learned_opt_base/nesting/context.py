@@ -11,7 +11,7 @@ import jax
 from learned_opt_base import selectors
 from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arrays, split_arrays
 from learned_opt_base.precision.rounding import hash_name
-from learned_opt_base.precision.storage import SlotStorage
+from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
 from learned_opt_base.selectors import AnySelector
 from learned_opt_base.trees.paths import Layout, quote_path
 
@@ -48,17 +48,19 @@ class Context:
     _layout: Layout
     _layer_axes: tuple[int, ...] = ()
     _depth: int = 0
-    _warn: bool = False
-    _storage: SlotStorage | None = None
-    _get_rates: Callable[[], Tree] | None = None
+    _members: tuple[int, ...] = ()  # The way to it through the groups whose members share leaves.
+
+    @classmethod
+    def of(cls, ctx: "Context", **more: Any) -> Self:
+        """`ctx` for the phase that this class stands for."""
+        shared = ctx.__dataclass_fields__.keys() & cls.__dataclass_fields__.keys()
+        return cls(**{name: getattr(ctx, name) for name in shared} | more)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def warn(self, message: str) -> None:
         """Warns at `init` and in `describe`, once. In `update` it does nothing."""
-        if self._warn:
-            warnings.warn(message, stacklevel=2)
 
     def map_leaves(self, f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
         """Applies the pure function `f` to each leaf, and to each layer of a `Stacked` one.
@@ -80,10 +82,10 @@ class Context:
     def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
         """`map_leaves` for a tree of slots, with the results rounded as they will be stored.
 
-        A direction computed from these needs no temporary copy of a bfloat16 moment.
+        A direction computed from these needs no temporary copy of a bfloat16 moment. `Encoded`
+        slots, such as int8, are rounded only when they are stored.
         """
-        new = self.map_leaves(f, slots, *rest)
-        return self._layout.map(self._storage.as_stored, new, slots) if self._storage else new
+        return self.map_leaves(f, slots, *rest)
 
     def unzip(self, tree: Tree, count: int) -> tuple[Tree, ...]:
         """Turns the tuples that `map_leaves` returned into `count` trees."""
@@ -96,14 +98,16 @@ class Context:
     def leaf_keys(self) -> Tree:
         """A random key for each parameter, and for each layer of a stacked one, made from `key`.
 
-        The optimizers inside and around this one get others.
+        The optimizers inside, around and beside this one get others.
         """
         if self.key is None:
             raise ValueError("This optimizer draws random numbers: pass a new key= on each call")
         key = self.key if is_key(self.key) else jax.random.wrap_key_data(self.key)
 
+        place = f"{self._depth}{self._members if any(self._members) else ''}"
+
         def derive(path: str, param: jax.Array, layer_axes: int) -> jax.Array:
-            own = jax.random.fold_in(key, hash_name(f"{self._depth}/{path}"))
+            own = jax.random.fold_in(key, hash_name(f"{place}/{path}"))
             return jax.random.split(own, param.shape[:layer_axes]) if layer_axes else own
 
         return self._layout.map(derive, self.paths, self._layout.whole, self.layer_axes)
@@ -136,12 +140,15 @@ class Context:
             self.layer_axes,
         )
 
-    @functools.cached_property
+    @property
     def rates(self) -> Tree:
         """In `transform_step`: the `Rate` of each leaf's step."""
-        if self._get_rates is None:
-            raise AttributeError("ctx.rates exists only in Wrapper.transform_step")
-        return self._get_rates()
+        raise AttributeError("ctx.rates exists only in Wrapper.transform_step")
+
+    @property
+    def grad(self) -> Tree:
+        """In `transform_step`: the gradient that `opt` saw."""
+        raise AttributeError("ctx.grad exists only in Wrapper.transform_step")
 
     def select(self, selector: AnySelector | None, params: Tree) -> Tree:
         """A bool for each leaf of `params`. None selects them all."""
@@ -154,10 +161,7 @@ class Context:
     ) -> Tree:
         """For each leaf of `params`, the value of the first pair whose selector matches."""
         for selector, _ in pairs:
-            selectors.check_matches_something(selector, self._layout.known_paths, self._warn)
-        if self._warn:
-            specs = self._layout.flatten(self.leaf_specs)
-            selectors.warn_of_hidden([pair[0] for pair in pairs], self._layout.paths, specs)
+            selectors.check_matches_something(selector, self._layout.known_paths)
 
         def first_match(_: Any, path: str, spec: jax.ShapeDtypeStruct) -> Any:
             return next((value for s, value in pairs if selectors.matches(s, path, spec)), default)
@@ -177,6 +181,66 @@ class Context:
 
         chosen = self.choose(out_axes or (), params)
         return self._layout.map(normalize, chosen, self.paths, self.leaf_specs)
+
+    def _promote(self, tree: Tree) -> Tree:
+        """A tree shaped like the parameters, in the dtype of their arithmetic."""
+        layout = self._layout
+        return layout.map(lambda x, p: cast(x, compute_dtype(p.dtype)), tree, layout.whole)
+
+    def _paths_of(self, tree: Tree) -> Tree:
+        return self._layout.map(lambda _, path: path, tree, self.paths)
+
+    def _for_shapes(self, layout: Layout) -> "Context":
+        """For running `init_slots` again, only to see what it makes."""
+        key = jax.random.key(0) if self.key is None else self.key
+        return Context.of(self, _layout=layout, key=key)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InitContext(Context):
+    """At `init`, where doubts are worth a warning."""
+
+    _warned: set[str] = dataclasses.field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def choose(
+        self, pairs: Sequence[tuple[AnySelector, Any]], params: Tree, default: Any = None
+    ) -> Tree:
+        chosen = super().choose(pairs, params, default)
+        specs = self._layout.flatten(self.leaf_specs)
+        for doubt in selectors.doubts([pair[0] for pair in pairs], self._layout.known_paths, specs):
+            self.warn(doubt)
+        return chosen
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SlotContext(Context):
+    """For the hooks that get slots."""
+
+    _storage: SlotStorage
+
+    def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
+        return self._layout.map(self._storage.as_stored, self.map_leaves(f, slots, *rest), slots)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepContext(SlotContext):
+    """For `transform_step`."""
+
+    _get_rates: Callable[[], Tree]
+    _grad: Tree
+
+    @property
+    def rates(self) -> Tree:
+        return self._get_rates()
+
+    @property
+    def grad(self) -> Tree:
+        return self._promote(self._grad)
 
 
 def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:

@@ -4,17 +4,14 @@ import abc
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
+from learned_opt_base.nesting.hooks import hook
+from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.nesting.tree_checks import with_slots
 from learned_opt_base.nesting.wrapper import Wrapper
 from learned_opt_base.numerics import branch
-from learned_opt_base.objects.component import unbound
 from learned_opt_base.objects.pytree import Tree
-from learned_opt_base.state import GateSlots
+from learned_opt_base.state import GateSlots, counted
 
 
 class Admission(NamedTuple):
@@ -43,51 +40,39 @@ class Gate(Wrapper):
 
     guards_model_state: ClassVar[bool] = False
 
+    @hook
     @abc.abstractmethod
     def admit(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Admission, Tree]:
-        """Hook: the decision and the new slots."""
+        """The decision and the new slots."""
 
-    @property
-    def _inner(self) -> Composable:
-        return unbound(_Valve, self.opt, self.guards_model_state)
-
-    def _enter(self, own: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Admission, Tree]:
-        grad, own = super()._enter(own, grad, params, ctx)
-        promoted = promote(grad, ctx)
-        result = self.admit(own, promoted, promote(params, ctx), ctx)
-        admission, own = with_slots(result, self, "admit")
-        # A float32 copy of a half-precision gradient would be built in full to enter the branch.
-        return admission._replace(grad=grad) if admission.grad is promoted else admission, own
-
-
-class _Valve(Wrapper):
-    """Carries out an `Admission`, which it takes in place of a gradient, and counts the steps."""
-
-    guards_model_state: bool
-
-    def init_slots(self, params: Tree, ctx: Context) -> jax.Array:
-        return jnp.zeros((), jnp.int32)
-
-    def _split(self, slots: GateSlots, params: Tree, ctx: Context) -> tuple[Tree, Tree, Context]:
-        return slots.steps, slots.inner, ctx.replace(iteration=slots.steps)
-
-    def _join(self, own: Tree, inner: Tree) -> GateSlots:
-        return GateSlots(own, inner)
-
-    def _is_gated(self) -> bool:
+    def _is_gate(self) -> bool:
         return True
 
-    def _step(
-        self, slots: GateSlots, grad: Any, params: Tree, ctx: Context, then: Callable[[Outcome], R]
+    def _inner_node(self, params: Tree, ctx: Context, slots: GateSlots | None) -> Node:
+        if slots is not None:
+            ctx, slots = ctx.replace(iteration=slots.steps), slots.inner
+        return super()._inner_node(params, ctx, slots)
+
+    def _fold_inner(self, inner: Node, own: Callable[[Node], Tree]) -> GateSlots:
+        return GateSlots(inner.ctx.iteration, inner.fold(own))
+
+    def _run_inner(
+        self, node: Node, own: Tree, grad: Tree, ctx: Context, leave: Callable[..., R]
     ) -> R:
-        admission: Admission = grad
-        ctx = ctx.replace(iteration=slots.steps, kwargs={**ctx.kwargs, **admission.kwargs})
+        inner, promoted = node.parts[0], ctx._promote(grad)
+        result = self.admit(own, promoted, ctx._promote(node.params), ctx)
+        admission, own = with_slots(result, self, "admit")
+        # A float32 copy of a half-precision gradient would be built in full to enter the branch.
+        grad = grad if admission.grad is promoted else admission.grad
+        for inside in inner.walk() if admission.kwargs else ():
+            inside.ctx = inside.ctx.replace(kwargs={**inside.ctx.kwargs, **admission.kwargs})
 
         def count(outcome: Outcome) -> R:
-            return then(outcome._replace(slots=GateSlots(slots.steps + 1, outcome.slots)))
+            slots = GateSlots(counted(inner.ctx.iteration), outcome.slots)
+            return leave(outcome._replace(slots=slots), grad, own)
 
-        return branch(
-            admission.open,
-            lambda: self._inner._step(slots.inner, admission.grad, params, ctx, count),
-            lambda: then(Outcome(None, slots, spoiled=self.guards_model_state)),
-        )
+        def turn_away() -> R:
+            slots = GateSlots(inner.ctx.iteration, inner.fold())
+            return leave(Outcome(None, slots, spoiled=self.guards_model_state), None, own)
+
+        return branch(admission.open, lambda: inner.step(grad, count), turn_away)

@@ -1,8 +1,6 @@
 """What only the outermost optimizer does: check the trees, hide leaves, subtract the step."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,42 +8,40 @@ import numpy as np
 
 from learned_opt_base import arguments, selectors
 from learned_opt_base.nesting import tree_checks
-from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.context import Context, InitContext
+from learned_opt_base.nesting.protocol import Nestable, Node, Outcome
 from learned_opt_base.objects.component import runs_no_user_code
 from learned_opt_base.objects.pytree import Tree, is_compiling, is_traced, walk
 from learned_opt_base.optimizer import Optimizer
-from learned_opt_base.precision.rounding import HALF_PRECISION
 from learned_opt_base.precision.storage import cast, compute_dtype, store
-from learned_opt_base.state import OptState
+from learned_opt_base.schedule import Schedule
+from learned_opt_base.state import MOST_CALLS, OptState, counted
 from learned_opt_base.trees import sharding
-from learned_opt_base.trees.paths import Layout, unbox
+from learned_opt_base.trees.boxes import box_like
+from learned_opt_base.trees.paths import Layout, some_paths, unbox
 
-if TYPE_CHECKING:
-    from learned_opt_base.nesting.protocol import Composable, Outcome
-    from learned_opt_base.nesting.treatment import Treatment
-
-_NUM_STEPS = arguments.optional(arguments.integer(0, traceable=True))
+NUM_STEPS = arguments.optional(arguments.integer(0, traceable=True, maximum=MOST_CALLS))
 
 
-def context_of(state: OptState) -> Context:
+def unfold(opt: Nestable, ctx: Context, slots: Tree = None) -> Node:
+    """The nesting, in which only the leaves that train are seen."""
+    trainable = tree_checks.trainable(ctx._layout)
+    root = Node(opt, trainable, ctx, slots)
+    root.hide_frozen()
+    tree_checks.check_trainable_dtypes(root.layout, root.params)
+    if not root.leaves and (paths := jax.tree.leaves(ctx._paths_of(trainable))):
+        ctx.warn(f"Nothing trains: {some_paths(paths)} are all frozen. Narrow the mask")
+    return root
+
+
+def unfold_state(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> Node:
     iteration, num_steps = unbox((state.iteration, state.num_steps))
-    return Context(iteration, num_steps, None, state.state, {}, Layout(state.params))
-
-
-def plan(opt: Composable, ctx: Context) -> tuple[list[Treatment | None], Tree]:
-    """Each leaf's treatment, and the parameters with None for all that do not train.
-
-    A leaf that is frozen anywhere in the nesting is hidden from all of it.
-    """
-    layout = ctx._layout
-    treatments = opt._plan(tree_checks.trainable(layout), ctx)
-    trained = layout.map(lambda _, param: param, treatments, layout.whole)
-    tree_checks.check_trainable_dtypes(layout, trained)
-    return layout.flatten(treatments), trained
+    ctx = Context(iteration, num_steps, key, state.state, kwargs or {}, Layout(state.params))
+    return unfold(opt, ctx, unbox(state.slots))
 
 
 def start(
-    opt: Composable,
+    opt: Nestable,
     params: Tree,
     model_state: Tree,
     num_steps: Any,
@@ -53,20 +49,42 @@ def start(
     kwargs: dict[str, Any],
 ) -> OptState:
     """The first state, around these very arrays."""
-    num_steps = _NUM_STEPS.apply(f"{type(opt).__name__}.init", "num_steps", num_steps)
-    layout = Layout(params)
-    ctx = Context(jnp.zeros((), jnp.int32), num_steps, key, model_state, kwargs, layout)
+    num_steps = NUM_STEPS.apply(f"{type(opt).__name__}.init", "num_steps", num_steps)
+    layout, given = Layout(params), (params, model_state, key, kwargs, opt)
+    ctx = InitContext(jnp.zeros((), jnp.int32), num_steps, key, model_state, kwargs, layout)
     selectors.check_fields(opt, layout.known_paths)
-    slots = opt._start(plan(opt, ctx.replace(_warn=True))[1], ctx)
-    slots = tree_checks.without_shared_buffers(slots, (params, model_state, key, kwargs, opt))
-    slots = layout.box_slots(sharding.place(slots, layout))
+    root = unfold(opt, ctx)
+    root.treatments()
+    if any(isinstance(node, Schedule) for node in walk(opt)):
+        _ = root.rates  # A schedule that does not fit the run raises now.
+
+    def first_slots(node: Node) -> Tree:
+        slots = node.first_slots(node.params, node.ctx)
+        return _beside_params(tree_checks.without_shared_buffers(slots, given), node)
+
+    slots = tree_checks.without_shared_buffers(root.fold(first_slots), given)
     total = None if num_steps is None else jnp.array(num_steps, jnp.int32)
     state = OptState(params, model_state, jnp.zeros((), jnp.int32), total, slots)
     return sharding.replicate_unplaced(state, layout)
 
 
+def _beside_params(slots: Tree, node: Node) -> Tree:
+    """Shards and boxes each slot as its parameter is."""
+    layout = node.layout
+    if not sharding.is_on_mesh(layout.params) and not any(layout.boxes):
+        return slots
+    leaves, treedef = jax.tree.flatten(slots)
+    for i, owner in enumerate(node.owners(slots, with_axes=True)):
+        if owner:
+            param = layout.params[owner.index]
+            axes = owner.split_axes(leaves[i].shape, param.shape)
+            placed = sharding.shard_along(leaves[i], param, axes)
+            leaves[i] = box_like(layout.boxes[owner.index], placed, param.shape, axes)
+    return jax.tree.unflatten(treedef, leaves)
+
+
 def advance(
-    opt: Composable,
+    opt: Nestable,
     state: OptState,
     grad: Tree,
     model_state: Tree,
@@ -88,6 +106,7 @@ def advance(
     for node in walk(opt) if kwargs else ():
         if hasattr(node, "check_keywords"):
             node.check_keywords(kwargs)
+    tree_checks.check_fits(model_state, "model state")
     inputs = (state, grad, model_state, key, kwargs)
     # A user's code runs as it is called, so that `print`, breakpoints and `if` work in it.
     if runs_no_user_code(opt) and all(map(tree_checks.is_numeric, jax.tree.leaves(inputs))):
@@ -102,7 +121,7 @@ def advance(
 
 
 def _advance(
-    opt: Composable,
+    opt: Nestable,
     state: OptState,
     grad: Tree,
     model_state: Tree,
@@ -117,14 +136,13 @@ def _advance(
         (opt, state.replace(state=model_state), grad, key, kwargs, as_updates),
         like=(jax.tree.leaves(state.params), old_slots, np.False_),
     )
-    if opt._is_gated() and model_state is not state.state and jax.tree.leaves(state.state):
+    if spoiled is not None and model_state is not state.state and jax.tree.leaves(state.state):
         model_state = jax.tree.map(lambda a, b: jnp.where(spoiled, a, b), state.state, model_state)
-    return moved, OptState(
-        None,
-        model_state,
-        state.iteration + 1,
-        state.num_steps,
-        jax.tree.unflatten(slots_treedef, slots),
+    return moved, state.replace(
+        params=None,
+        state=model_state,
+        iteration=counted(state.iteration),
+        slots=jax.tree.unflatten(slots_treedef, slots),
     )
 
 
@@ -132,16 +150,34 @@ _advance_compiled = jax.jit(_advance, static_argnums=6)
 
 
 def _move(
-    opt: Composable, state: OptState, grad: Tree, key: Any, kwargs: dict[str, Any], as_updates: bool
-) -> tuple[list[Any], list[Any], jax.Array]:
-    ctx = context_of(state).replace(key=key, kwargs=kwargs)
-    layout, slots = ctx._layout, unbox(state.slots)
-    treatments, params = plan(opt, ctx)
-    grad = tree_checks.gradients(layout, grad, treatments)
+    opt: Nestable, state: OptState, grad: Tree, key: Any, kwargs: dict[str, Any], as_updates: bool
+) -> tuple[list[Any], list[Any], jax.Array | None]:
+    old_slots = jax.tree.leaves(state.slots)
+    try:
+        root = unfold_state(opt, state, key, kwargs)
+        moved, slots, spoiled = _subtract_step(root, grad, as_updates)
+        pairs = list(zip(slots, old_slots, strict=True))
+    except (AttributeError, TypeError, ValueError):
+        check_origin(opt, state, key, kwargs)
+        raise
+    return (
+        [
+            new if new is None else sharding.keep_sharding(new, p)
+            for new, p in zip(moved, root.layout.params)
+        ],
+        [sharding.keep_sharding(*pair) for pair in pairs],
+        spoiled if root.is_gated else None,
+    )
+
+
+def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any], list[Any], Any]:
+    layout, params, ctx = root.layout, root.params, root.ctx
+    grad = tree_checks.gradients(layout, grad, layout.flatten(root.treatments()))
     # Rounding noise follows real steps, so that a skipped call leaves no trace in later ones.
+    # This also reads every rate before a gate's branch, from which it could not be kept.
     counts = layout.map(lambda _: ctx.iteration, params)
-    if opt._is_gated() and any(param.dtype in HALF_PRECISION for param in layout.params):
-        counts = layout.map(lambda rate: rate.iteration, opt._rates(slots, params, ctx))
+    if root.is_gated:
+        counts = layout.map(lambda rate: rate.iteration, root.rates)
 
     def apply(param: jax.Array, step: Any, count: Any, path: str) -> jax.Array:
         dtype = compute_dtype(param.dtype)
@@ -156,29 +192,22 @@ def _move(
         moved = layout.flatten(layout.map(apply, params, outcome.step, counts, ctx.paths))
         return moved, jax.tree.leaves(outcome.slots), jnp.asarray(outcome.spoiled)
 
-    try:
-        moved, new_slots, spoiled = opt._step(slots, grad, params, ctx, finish)
-    except (AttributeError, TypeError, ValueError):
-        _check_origin(opt, slots, params, ctx)
-        raise
-    return (
-        [
-            new if new is None else sharding.keep_sharding(new, p)
-            for new, p in zip(moved, layout.params)
-        ],
-        list(map(sharding.keep_sharding, new_slots, jax.tree.leaves(slots))),
-        spoiled,
-    )
+    return root.step(grad, finish)
 
 
-def _check_origin(opt: Composable, slots: Tree, params: Tree, ctx: Context) -> None:
-    """Explains a failed step, if the slots are not the ones that `opt` starts with."""
+def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> None:
+    """Raises if the slots are not shaped like those that `opt` starts with."""
+
+    def first_slots() -> Tree:
+        root = unfold_state(opt, state.replace(slots=None), key, kwargs)
+        return root.fold(lambda node: node.first_slots(node.params, node.ctx))
+
     try:
-        expected = jax.eval_shape(lambda: opt._start(params, ctx))
+        expected = jax.eval_shape(first_slots)
     except Exception:  # `init` may have had a key or keywords that `update` lacks.
         return
     # Not `!=`, which takes two dataclasses with equally many fields for the same.
-    if str(jax.tree.structure(expected)) != str(jax.tree.structure(slots)):
+    if str(jax.tree.structure(expected)) != str(jax.tree.structure(unbox(state.slots))):
         nesting = ", ".join(
             type(node).__name__ for node in walk(opt) if isinstance(node, Optimizer)
         )

@@ -1,29 +1,22 @@
-"""The base of rules, wrappers and groups: optimizers that nest by handing each other steps.
-
-Only the outermost one runs `init` and `update`. Those inside it are driven through the underscored
-methods below.
-"""
+"""How optimizers nest: each call unfolds them into a tree of `Node`s, which hand on steps."""
 
 import abc
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import chex
 import jax
 
-from learned_opt_base.nesting import tree_checks
-from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.outermost import advance, context_of, plan, start
+from learned_opt_base.nesting.context import Context, SlotContext
+from learned_opt_base.nesting.hooks import hook, overrides, warn_of_foreign_hooks
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
-from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
+from learned_opt_base.precision.storage import SlotStorage
 from learned_opt_base.schedule import AnyRate
 from learned_opt_base.state import OptState
-from learned_opt_base.trees import sharding
-from learned_opt_base.trees.paths import unbox
+from learned_opt_base.trees.owners import Owner, find_owners
+from learned_opt_base.trees.paths import Layout
 
 R = TypeVar("R")
 
@@ -44,55 +37,39 @@ class Outcome(NamedTuple):
     spoiled: Any = False
 
 
-_HOOKS = {
-    "UpdateRule": ("direction",),
-    "StepRule": ("compute_step",),
-    "Wrapper": ("transform_grad", "prepare_grad", "transform_step", "averaged_params"),
-    "Gate": ("admit",),
-}
-
-
-class Composable(Optimizer, Component):
-    """An optimizer whose state is an `OptState`. Subclass `UpdateRule`, `Wrapper` or `Group`."""
+class Nestable(Optimizer, Component):
+    """What a rule, a wrapper and a group each translate into their public hooks."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        bases = {base.__name__ for base in cls.__mro__}
-        for base, hooks in _HOOKS.items():
-            for hook in hooks:
-                if base not in bases and inspect.isfunction(vars(cls).get(hook)):
-                    warnings.warn(
-                        f"The library never calls {cls.__name__}.{hook}: that is a hook of "
-                        f"{base}, and {cls.__name__} is no {base}",
-                        stacklevel=2,
-                    )
+        warn_of_foreign_hooks(cls)
 
+    @hook
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        """Hook: adds to the `Treatment` of each leaf, and raises if the tree does not suit.
+        """Adds to the `Treatment` of each leaf, and raises or warns if the tree does not suit.
 
         It runs at `init` and may read only the shapes and dtypes of `params`.
         """
         return treatments
 
+    @hook
     def check_keywords(self, kwargs: Mapping[str, Any]) -> None:
-        """Hook: raises for a bad extra keyword of `update`, before anything is traced."""
+        """Raises for a bad extra keyword of `update`, before anything is traced."""
 
     @abc.abstractmethod
     def learning_rates(self) -> list[AnyRate | None]:
         """The rates and scales that set the length of the steps, with None for an unknown one."""
 
     @abc.abstractmethod
-    def _plan(self, params: Tree, ctx: Context) -> Tree:
-        """The `Treatment` of each leaf, or None if it is frozen."""
+    def _unfold(self, params: Tree, ctx: Context, slots: Tree) -> tuple[Tree, list["Node"]]:
+        """Its own slots, and a node for each optimizer inside. At `init`, `slots` is None."""
 
     @abc.abstractmethod
-    def _start(self, params: Tree, ctx: Context) -> Tree:
-        """The first slots."""
+    def _fold(self, node: "Node", own: Callable[["Node"], Tree]) -> Tree:
+        """All the slots, with `own` giving those of each rule and wrapper."""
 
     @abc.abstractmethod
-    def _step(
-        self, slots: Tree, grad: Tree, params: Tree, ctx: Context, then: Callable[[Outcome], R]
-    ) -> R:
+    def _step(self, node: "Node", grad: Tree, then: Callable[[Outcome], R]) -> R:
         """Hands the outcome of one call to `then`, and returns what that returns.
 
         So a `Gate` can have the step applied inside its `lax.cond`. A step that left the branch
@@ -100,127 +77,117 @@ class Composable(Optimizer, Component):
         """
 
     @abc.abstractmethod
-    def _rates(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        """The `Rate` of each leaf's next step."""
+    def _treatments(self, node: "Node") -> Tree:
+        """The `Treatment` of each leaf, before `annotate`."""
 
     @abc.abstractmethod
-    def _metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]: ...
+    def _metrics(self, node: "Node") -> dict[str, jax.Array]: ...
 
-    def _average(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
+    def _trained(self, node: "Node") -> set[int]:
+        """The leaves that some part takes, and that none freezes."""
+        taken = set().union(*(part.leaves for part in node.parts))
+        return taken.difference(*(part.leaves - part.opt._trained(part) for part in node.parts))
+
+    def _rates(self, node: "Node") -> Tree:
+        return node.layout.merge(*(part.rates for part in node.parts))
+
+    def _average(self, node: "Node") -> Tree:
         """The averaged parameters, with None where no average is kept."""
-        return None
+        return node.layout.merge(*(part.average() for part in node.parts))
 
-    def _contained_metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]:
-        """What the optimizer around this one is told, also if a subclass overrides `metrics`."""
-        if not self._overrides(Composable, "metrics"):
-            return self._metrics(slots, params, ctx)
-        return dict(self.metrics(_own_state(slots, params, ctx)))
+    def _averaged_state(self, node: "Node") -> Tree:
+        averages = (part.opt._averaged_state(part) for part in node.parts)
+        return next((average for average in averages if average is not None), None)
 
-    def _contained_average(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        """The same for `eval_params`."""
-        if not self._overrides(Composable, "eval_params"):
-            return self._average(slots, params, ctx)
-        return self.eval_params(_own_state(slots, params, ctx))
+    def _before_set_params(self, node: "Node") -> Tree:
+        return node.own
 
-    def _before_set_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        return slots
-
-    def _is_gated(self) -> bool:
-        """Whether some calls may take no step."""
+    def _is_gate(self) -> bool:
         return False
 
-    def _overrides(self, base: type, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(base, hook)
 
-    def _open(self, slots: Tree, ctx: Context) -> tuple[SlotStorage, Context]:
-        storage = SlotStorage(slots, ctx.iteration, type(self).__name__)
-        return storage, ctx.replace(_storage=storage)
+class Node:
+    """One optimizer in its place in a nesting, for the length of one call.
 
-    def init(
-        self,
-        params: Tree,
-        model_state: Tree = None,
-        num_steps: int | jax.Array | None = None,
-        key: chex.PRNGKey | None = None,
-        *,
-        state: Tree = None,
-        **kwargs: Any,
-    ) -> OptState:
-        """The first state. It holds copies, so donating it leaves the caller's arrays alone."""
-        if state is not None and model_state is not None:
-            raise TypeError("init got both model_state and state, which are the same argument")
-        model_state = tree_checks.adopt(
-            state if model_state is None else model_state, "model state"
-        )
-        params = tree_checks.adopt(params, "parameter")
-        return start(self, params, model_state, num_steps, key, kwargs)
+    Attributes:
+        opt: The optimizer.
+        params: The leaves that it sees, with None for the others.
+        ctx: Its context.
+        own: Its own slots, as stored.
+        parts: The nodes directly inside it.
+        is_gated: Whether some calls may take no step.
+    """
 
-    def update(
-        self,
-        opt_state: OptState,
-        grad: Tree,
-        model_state: Tree = None,
-        key: chex.PRNGKey | None = None,
-        **kwargs: Any,
-    ) -> OptState:
-        """The state after one gradient. Without `model_state`, the stored one is kept."""
-        if model_state is None:
-            model_state = kwargs.pop("state", None)
-        moved, state = advance(self, opt_state, grad, model_state, key, kwargs, as_updates=False)
-        old, treedef = jax.tree.flatten(opt_state.params)
-        params = [p if new is None else new for p, new in zip(old, moved)]
-        return state.replace(params=jax.tree.unflatten(treedef, params))
+    def __init__(self, opt: Nestable, params: Tree, ctx: Context, slots: Tree = None) -> None:
+        self.opt, self.params, self.ctx, self.layout = opt, params, ctx, ctx._layout
+        self.own, self.parts = opt._unfold(params, ctx, slots)
+        self.is_gated: bool = opt._is_gate() or any(part.is_gated for part in self.parts)
 
-    def set_params(self, state: OptState, params: Tree) -> OptState:
-        """A state whose next update starts from `params`, in the dtypes of the old ones."""
-        # Whoever stores the parameters elsewhere takes them out and puts them back.
-        if params is None or state.params is None:
-            return state.replace(params=params)
-        ctx = context_of(state)
-        slots = self._before_set_params(unbox(state.slots), plan(self, ctx)[1], ctx)
-        params = tree_checks.replacement(state.params, params, "new parameter", state.iteration)
-        state = state.replace(
-            params=sharding.place(params, ctx._layout),
-            slots=jax.tree.unflatten(jax.tree.structure(state.slots), jax.tree.leaves(slots)),
-        )
-        return sharding.replicate_unplaced(state, ctx._layout)
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
 
-    def eval_params(self, state: OptState) -> Tree:
-        """The parameters to evaluate: their average, in float32, where one is kept."""
-        if state.params is None and state.slots is not None:
-            raise _no_params("eval_params")
-        ctx = context_of(state)
-        layout = ctx._layout
-        average = self._average(unbox(state.slots), plan(self, ctx)[1], ctx)
-        return layout.rebox(layout.flatten(layout.merge(average, layout.whole)))
+    @property
+    def leaves(self) -> set[int]:
+        return {i for i, leaf in enumerate(self.layout.flatten(self.params)) if leaf is not None}
 
-    def metrics(self, state: OptState) -> dict[str, jax.Array]:
-        """`step`, the `learning_rate` of the next step, and what the wrappers report."""
-        ctx = context_of(state)
-        try:
-            metrics = self._metrics(unbox(state.slots), plan(self, ctx)[1], ctx)
-        except ValueError as error:  # Only a hook that maps over the leaves needs them.
-            if state.params is None:
-                raise _no_params("metrics") from error
-            raise
-        # Copies, so that a log outlives the donation of the state. `|` keeps the order.
-        return metrics | tree_checks.without_shared_buffers(metrics, state)
+    def hide_frozen(self) -> None:
+        """A leaf that is frozen anywhere in the nesting is hidden from all of it."""
+        if (trained := self.opt._trained(self)) != self.leaves:
+            for node in self.walk():
+                node.params = self.layout.keep(node.params, trained)
 
+    def fold(self, own: Callable[["Node"], Tree] = lambda node: node.own) -> Tree:
+        return self.opt._fold(self, own)
 
-def _own_state(slots: Tree, params: Tree, ctx: Context) -> OptState:
-    """The state that a contained optimizer would have by itself."""
-    return OptState(params, ctx.model_state, ctx.iteration, ctx.num_steps, slots)
+    def step(self, grad: Tree, then: Callable[[Outcome], R]) -> R:
+        return self.opt._step(self, grad, then)
 
+    def open(self) -> tuple[SlotStorage, Context]:
+        """Its own slots for the hooks, and their context."""
+        storage = SlotStorage(self.own, self.ctx.iteration, type(self.opt).__name__)
+        return storage, SlotContext.of(self.ctx, _storage=storage)
 
-def _no_params(method: str) -> ValueError:
-    return ValueError(f"This state holds no parameters: call {method}(set_params(state, params))")
+    def treatments(self) -> Tree:
+        return self.opt.annotate(self.opt._treatments(self), self.params, self.ctx)
 
+    @functools.cached_property
+    def rates(self) -> Tree:
+        """The `Rate` of each leaf's next step."""
+        return self.opt._rates(self)
 
-def promote(tree: Tree, ctx: Context) -> Tree:
-    """A tree shaped like the parameters, in the dtype of their arithmetic."""
-    layout = ctx._layout
-    return layout.map(
-        lambda leaf, param: cast(leaf, compute_dtype(param.dtype)),
-        tree,
-        layout.whole,
-    )
+    @property
+    def clock(self) -> tuple[Any, Any]:
+        """The real steps so far and in all. Where the leaves differ, the first one counts."""
+        rates = self.layout.flatten(Nestable._rates(self.opt, self)) if self.is_gated else ()
+        source = next(filter(None, rates), self.ctx)
+        return source.iteration, source.num_steps
+
+    def metrics(self) -> dict[str, jax.Array]:
+        """What the optimizer around this one is told, also if a subclass overrides `metrics`."""
+        if overrides(self.opt, "metrics"):
+            return dict(self.opt.metrics(self._as_state()))
+        return self.opt._metrics(self)
+
+    def average(self) -> Tree:
+        """The same for `eval_params`."""
+        if overrides(self.opt, "eval_params"):
+            return self.opt.eval_params(self._as_state())
+        return self.opt._average(self)
+
+    def _as_state(self) -> OptState:
+        ctx = self.ctx
+        return OptState(self.params, ctx.model_state, ctx.iteration, ctx.num_steps, self.fold())
+
+    def first_slots(self, params: Tree, ctx: Context) -> Tree:
+        init_slots: Any = getattr(self.opt, "init_slots")  # noqa: B009
+        return init_slots(ctx._promote(params), ctx)
+
+    def owners(self, slots: Tree, with_axes: bool = False) -> list[Owner | None]:
+        """For each array among `slots`, which are its own, the parameter that it was made for."""
+
+        def make(params: Tree, layout: Layout) -> Tree:
+            return self.first_slots(params, self.ctx._for_shapes(layout))
+
+        return find_owners(make, slots, self.layout, self.params, with_axes)

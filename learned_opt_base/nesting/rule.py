@@ -10,8 +10,10 @@ import jax.numpy as jnp
 
 from learned_opt_base import schedule
 from learned_opt_base.nesting import tree_checks
+from learned_opt_base.nesting.composable import Remembering
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
+from learned_opt_base.nesting.hooks import hook
+from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.numerics import scale
 from learned_opt_base.objects.pytree import Tree
@@ -19,22 +21,15 @@ from learned_opt_base.precision.storage import cast
 from learned_opt_base.schedule import AnyRate, LearningRate, Rate
 
 
-class StepRule(Composable):
+class StepRule(Remembering):
     """A rule that computes its whole step, at a rate that the wrappers around it cannot see."""
 
-    def init_slots(self, params: Tree, ctx: Context) -> Tree:
-        """Hook: what the rule remembers. Each slot keeps the dtype that it has here."""
-        return None
-
+    @hook
     @abc.abstractmethod
     def compute_step(
         self, slots: Tree, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, Tree]:
-        """Hook: what to subtract from the parameters, and the new slots."""
-
-    def report_metrics(self, slots: Tree, ctx: Context) -> dict[str, jax.Array]:
-        """Hook: scalars to add to `metrics`."""
-        return {}
+        """What to subtract from the parameters, and the new slots."""
 
     def learning_rates(self) -> list[AnyRate | None]:
         return [None]
@@ -42,33 +37,36 @@ class StepRule(Composable):
     def _rate(self, ctx: Context) -> Rate:
         return Rate(None, 1.0, ctx.iteration, ctx.num_steps)
 
-    def _plan(self, params: Tree, ctx: Context) -> Tree:
+    def _unfold(self, params: Tree, ctx: Context, slots: Tree) -> tuple[Tree, list[Node]]:
+        return slots, []
+
+    def _fold(self, node: Node, own: Callable[[Node], Tree]) -> Tree:
+        return own(node)
+
+    def _trained(self, node: Node) -> set[int]:
+        return super()._trained(node) if node.parts else node.leaves
+
+    def _treatments(self, node: Node) -> Tree:
         treatment = Treatment(type(self).__name__)
-        return self.annotate(ctx.map_whole(lambda _: treatment, params), params, ctx)
+        return node.layout.map(lambda _: treatment, node.params)
 
-    def _start(self, params: Tree, ctx: Context) -> Tree:
-        return self.init_slots(promote(params, ctx), ctx)
-
-    def _step(
-        self, slots: Tree, grad: Tree, params: Tree, ctx: Context, then: Callable[[Outcome], R]
-    ) -> R:
-        storage, ctx = self._open(slots, ctx)
-        result = self.compute_step(storage.load(), promote(grad, ctx), promote(params, ctx), ctx)
+    def _step(self, node: Node, grad: Tree, then: Callable[[Outcome], R]) -> R:
+        storage, ctx = node.open()
+        grad, params = ctx._promote(grad), ctx._promote(node.params)
+        result = self.compute_step(storage.load(), grad, params, ctx)
         step, slots = tree_checks.with_slots(result, self, "compute_step")
-        tree_checks.check_like(ctx._layout, step, params, f"step of {type(self).__name__}")
+        tree_checks.check_like(node.layout, step, params, f"step of {type(self).__name__}")
         return then(Outcome(step, storage.store(slots)))
 
-    def _rates(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        rate = self._rate(ctx)
-        return ctx.map_whole(lambda _: rate, params)
+    def _rates(self, node: Node) -> Tree:
+        rate = self._rate(node.ctx)
+        return node.layout.map(lambda _: rate, node.params)
 
-    def _metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]:
-        metrics = {"step": ctx.iteration}
-        if (rate := self._rate(ctx).value) is not None:
+    def _metrics(self, node: Node) -> dict[str, jax.Array]:
+        metrics = {"step": node.ctx.iteration}
+        if (rate := self._rate(node.ctx).value) is not None:
             metrics["learning_rate"] = jnp.asarray(rate, float)
-        if self._overrides(StepRule, "report_metrics"):
-            metrics |= self.report_metrics(self._open(slots, ctx)[0].load(), ctx)
-        return metrics
+        return metrics | self._reported(node)
 
 
 class UpdateRule(StepRule):
@@ -93,9 +91,10 @@ class UpdateRule(StepRule):
         super().__init_subclass__(**kwargs)
         cls._checks["learning_rate"] = schedule.LEARNING_RATE
 
+    @hook
     @abc.abstractmethod
     def direction(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
-        """Hook: the direction, shaped like `grad`, and the new slots.
+        """The direction, shaped like `grad`, and the new slots.
 
         All three trees come in float32, or in float64 for float64 parameters.
         """
@@ -116,7 +115,3 @@ class UpdateRule(StepRule):
 
     def _rate(self, ctx: Context) -> Rate:
         return schedule.read_rate(self.learning_rate, ctx.iteration, ctx.num_steps)
-
-    def _start(self, params: Tree, ctx: Context) -> Tree:
-        schedule.check_total(self.learning_rate, ctx.num_steps)
-        return super()._start(params, ctx)

@@ -29,6 +29,22 @@ def _check_numeric(leaf: Any, what: str, path: str) -> None:
         )
 
 
+def check_fits(tree: Tree, what: str) -> None:
+    """jax narrows 64-bit numbers to 32 bits without a word, whatever becomes of them."""
+    for keys, leaf in jax.tree.leaves_with_path(unbox(tree)):
+        if isinstance(leaf, np.ndarray | np.number | int | float) and np.size(leaf):
+            wide = np.asarray(leaf)
+            dtype = jax.dtypes.canonicalize_dtype(wide.dtype)
+            if dtype == wide.dtype or wide.dtype.kind == "c":
+                continue
+            info: Any = np.finfo(dtype) if wide.dtype.kind == "f" else np.iinfo(dtype)
+            if (lost := np.isfinite(wide) & ((wide < info.min) | (wide > info.max))).any():
+                raise ValueError(
+                    f"The {what} at {quote_path(spell_path(keys))} holds {wide[lost].flat[0]}, "
+                    f"which does not fit in {dtype}. Set jax_enable_x64, or keep it elsewhere"
+                )
+
+
 def own_copy(leaf: Any) -> jax.Array:
     """An array with no weak type, whose buffer is nobody else's to lose when it is donated."""
     if is_key(leaf):  # Its own `copy` fails while `jit` traces, unless it is a tracer.
@@ -47,6 +63,7 @@ def adopt(tree: Tree, what: str) -> Tree:
         ) from None
     for path, leaf in zip(layout.paths, layout.params):
         _check_numeric(leaf, what, path)
+    check_fits(tree, what)
     return layout.rebox(map(own_copy, layout.params))
 
 
@@ -154,6 +171,7 @@ def gradients(layout: Layout, grad: Tree, plan: Sequence[Any]) -> Tree:
 def replacement(old: Tree, new: Tree, what: str, step: Any) -> Tree:
     """A copy of `new` with the containers, shapes and dtypes of `old`."""
     layout = Layout(old)
+    check_fits(new, what)
 
     def conform(path: str, stored: Any, leaf: Any) -> jax.Array:
         if leaf is None:

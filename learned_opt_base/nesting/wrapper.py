@@ -8,102 +8,80 @@ import jax.numpy as jnp
 
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.adapter import composable
-from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.protocol import Composable, Outcome, R, promote
+from learned_opt_base.nesting.composable import Remembering
+from learned_opt_base.nesting.context import Context, StepContext
+from learned_opt_base.nesting.hooks import hook, overrides
+from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Contained
 from learned_opt_base.schedule import AnyRate
 from learned_opt_base.state import WrapperSlots
-from learned_opt_base.trees.paths import KeyPath, quote_path
+from learned_opt_base.trees.paths import quote_path
 
 
-class Wrapper(Composable):
-    """An optimizer around `opt`. Every hook is optional, and most wrappers need one.
+class Wrapper(Remembering):
+    """An optimizer around `opt`. Most need only `transform_grad`, `transform_step`, `init_slots`.
 
     Hooks see gradients, parameters, steps and slots in float32 (float64 stays float64), with None
-    for the leaves that do not train.
+    for the leaves that do not train. Without `init_slots`, the state is that of `opt` alone.
     """
 
     opt: Contained
 
-    def init_slots(self, params: Tree, ctx: Context) -> Tree:
-        """Hook: what the wrapper remembers. Without it, the state is that of `opt` alone."""
-        return None
-
+    @hook
     def transform_grad(self, grad: Tree, params: Tree, ctx: Context) -> Tree:
-        """Hook: the gradient that `opt` sees."""
+        """The gradient that `opt` sees."""
         return grad
 
+    @hook
     def prepare_grad(
         self, slots: Tree, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, Tree]:
-        """Hook: the gradient that `opt` sees, and the slots. It runs after `transform_grad`."""
+        """The gradient that `opt` sees, and the slots. It runs after `transform_grad`."""
         return grad, slots
 
+    @hook
     def transform_step(
         self, step: Tree, slots: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, Tree]:
-        """Hook: the step to subtract in place of the one that `opt` took, and the slots.
+        """The step to subtract in place of the one that `opt` took, and the slots.
 
         It runs only when `opt` takes a real step, and `ctx.iteration` counts those.
         """
         return step, slots
 
+    @hook
     def transform_rates(self, rates: Tree, params: Tree, ctx: Context) -> Tree:
-        """Hook: the `Rate` of each leaf as wrappers further out see it, if the step is rescaled."""
+        """The `Rate` of each leaf as wrappers further out see it, if the step is rescaled."""
         return rates
 
+    @hook
     def frozen_leaves(self, params: Tree, ctx: Context) -> Tree:
-        """Hook: True for each leaf that must not train. It reads shapes and dtypes only."""
+        """True for each leaf that must not train. It reads shapes and dtypes only."""
         return None
 
+    @hook
     def inner_context(self, params: Tree, ctx: Context) -> Context:
-        """Hook: the context that `opt` sees. It reads shapes and dtypes only."""
+        """The context that `opt` sees. It reads shapes and dtypes only."""
         return ctx
 
-    def report_metrics(self, slots: Tree, ctx: Context) -> dict[str, jax.Array]:
-        """Hook: scalars to add to `metrics`."""
-        return {}
-
+    @hook
     def averaged_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        """Hook: what `eval_params` returns. None leaves that to `opt`."""
+        """What `eval_params` returns. None leaves that to `opt`."""
         return None
 
+    @hook
+    def averaged_state(self, slots: Tree, ctx: Context) -> Tree:
+        """What `eval_state` returns. None leaves that to `opt`."""
+        return None
+
+    @hook
     def before_set_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        """Hook: the slots to keep when `set_params` is about to replace `params`."""
+        """The slots to keep when `set_params` is about to replace `params`."""
         return slots
 
     def learning_rates(self) -> list[AnyRate | None]:
-        return self._inner.learning_rates()
-
-    @property
-    def _inner(self) -> Composable:
-        return composable(self.opt)
-
-    def _inside(self, params: Tree, ctx: Context) -> Context:
-        return self.inner_context(params, ctx).replace(_depth=ctx._depth + 1)
-
-    def _split(self, slots: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree, Context]:
-        """The wrapper's own slots, those of `opt`, and the context of `opt`."""
-        inner_ctx = self._inside(params, ctx)
-        if not self._overrides(Wrapper, "init_slots"):
-            return None, slots, inner_ctx
-        return slots.own, slots.inner, inner_ctx
-
-    def _join(self, own: Tree, inner: Tree) -> Tree:
-        return WrapperSlots(own, inner) if self._overrides(Wrapper, "init_slots") else inner
-
-    def _is_gated(self) -> bool:
-        return self._inner._is_gated()
-
-    def _plan(self, params: Tree, ctx: Context) -> Tree:
-        frozen = self.frozen_leaves(params, ctx)
-        params = ctx.map_whole(lambda p, is_frozen: None if is_frozen else p, params, frozen)
-        treatments = self._inner._plan(params, self._inside(params, ctx))
-        if self._overrides(Wrapper, "prepare_grad"):
-            self.refuse_examples(treatments, ctx)
-        params = ctx.map_whole(lambda _, p: p, treatments, params)
-        return self.annotate(treatments, params, ctx)
+        return composable(self.opt).learning_rates()
 
     def refuse_examples(self, treatments: Tree, ctx: Context) -> None:
         """For `annotate`: raises if `opt` takes a gradient for each example."""
@@ -117,37 +95,59 @@ class Wrapper(Composable):
 
         ctx.map_whole(check, treatments, ctx.paths)
 
-    def _start(self, params: Tree, ctx: Context) -> Tree:
-        inner = self._inner._start(params, self._inside(params, ctx))
-        slots = self._join(self.init_slots(promote(params, ctx), ctx), inner)
-        if self._overrides(Wrapper, "transform_rates"):
-            self._rates(slots, params, ctx)  # A schedule that does not fit the run raises now.
-        return slots
+    def _unfold(self, params: Tree, ctx: Context, slots: Tree) -> tuple[Tree, list[Node]]:
+        own = None
+        if overrides(self, "init_slots") and slots is not None:
+            own, slots = slots.own, slots.inner
+        if (frozen := self.frozen_leaves(params, ctx)) is not None:
+            params = ctx.map_whole(lambda p, is_frozen: None if is_frozen else p, params, frozen)
+        inner_ctx = self.inner_context(params, ctx).replace(_depth=ctx._depth + 1)
+        return own, [self._inner_node(params, inner_ctx, slots)]
 
-    def _step(
-        self, slots: Tree, grad: Tree, params: Tree, ctx: Context, then: Callable[[Outcome], R]
+    def _inner_node(self, params: Tree, ctx: Context, slots: Tree) -> Node:
+        return Node(composable(self.opt), params, ctx, slots)
+
+    def _fold(self, node: Node, own: Callable[[Node], Tree]) -> Tree:
+        inner = self._fold_inner(node.parts[0], own)
+        return WrapperSlots(own(node), inner) if overrides(self, "init_slots") else inner
+
+    def _fold_inner(self, inner: Node, own: Callable[[Node], Tree]) -> Tree:
+        return inner.fold(own)
+
+    def _treatments(self, node: Node) -> Tree:
+        treatments = node.parts[0].treatments()
+        if overrides(self, "prepare_grad"):
+            self.refuse_examples(treatments, node.ctx)
+        return treatments
+
+    def _step(self, node: Node, grad: Tree, then: Callable[[Outcome], R]) -> R:
+        storage, ctx = node.open()
+        grad, own = self._change_grad(storage.load(), grad, node.params, ctx)
+
+        def leave(outcome: Outcome, seen: Tree, own: Tree) -> R:
+            if outcome.step is not None and overrides(self, "transform_step"):
+                after = StepContext.of(ctx, _get_rates=lambda: node.parts[0].rates, _grad=seen)
+                outcome, own = self._change_step(node, outcome, own, after)
+            if (own := storage.store(own)) is not None or overrides(self, "init_slots"):
+                outcome = outcome._replace(slots=WrapperSlots(own, outcome.slots))
+            return then(outcome)
+
+        return self._run_inner(node, own, grad, ctx, leave)
+
+    def _run_inner(
+        self, node: Node, own: Tree, grad: Tree, ctx: Context, leave: Callable[..., R]
     ) -> R:
-        own, inner, inner_ctx = self._split(slots, params, ctx)
-        storage, ctx = self._open(own, ctx)
-        grad, own = self._enter(storage.load(), grad, params, ctx)
-        ctx = ctx.replace(_get_rates=lambda: self._inner._rates(inner, params, inner_ctx))
+        """Calls `leave` with the outcome of `opt`, the gradient that it saw, and the own slots."""
+        return node.parts[0].step(grad, lambda outcome: leave(outcome, grad, own))
 
-        def leave(outcome: Outcome) -> R:
-            new = own
-            if outcome.step is not None and self._overrides(Wrapper, "transform_step"):
-                outcome, new = self._transform(outcome, own, params, ctx)
-            return then(outcome._replace(slots=self._join(storage.store(new), outcome.slots)))
-
-        return self._inner._step(inner, grad, params, inner_ctx, leave)
-
-    def _enter(self, own: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+    def _change_grad(self, own: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         what = f"gradient from {type(self).__name__}"
-        if self._overrides(Wrapper, "transform_grad"):
-            before = promote(grad, ctx)
-            grad = self._transform_each_example(before, promote(params, ctx), ctx)
+        if overrides(self, "transform_grad"):
+            before = ctx._promote(grad)
+            grad = self._transform_each_example(before, ctx._promote(params), ctx)
             tree_checks.check_like(ctx._layout, grad, before, what)
-        if self._overrides(Wrapper, "prepare_grad"):
-            result = self.prepare_grad(own, promote(grad, ctx), promote(params, ctx), ctx)
+        if overrides(self, "prepare_grad"):
+            result = self.prepare_grad(own, ctx._promote(grad), ctx._promote(params), ctx)
             grad, own = tree_checks.with_slots(result, self, "prepare_grad")
             tree_checks.check_like(ctx._layout, grad, params, what)
         return grad, own
@@ -158,13 +158,13 @@ class Wrapper(Composable):
             return self.transform_grad(grad, params, ctx)
         return jax.vmap(lambda g: self.transform_grad(g, params, ctx), (axes,), axes)(grad)
 
-    def _transform(
-        self, outcome: Outcome, own: Tree, params: Tree, ctx: Context
+    def _change_step(
+        self, node: Node, outcome: Outcome, own: Tree, ctx: Context
     ) -> tuple[Outcome, Tree]:
-        layout = ctx._layout
-        if self._is_gated() and (rates := list(filter(None, layout.flatten(ctx.rates)))):
-            ctx = ctx.replace(iteration=rates[0].iteration, num_steps=rates[0].num_steps)
-        result = self.transform_step(promote(outcome.step, ctx), own, promote(params, ctx), ctx)
+        layout, (iteration, num_steps) = node.layout, node.clock
+        ctx = ctx.replace(iteration=iteration, num_steps=num_steps)
+        params = ctx._promote(node.params)
+        result = self.transform_step(ctx._promote(outcome.step), own, params, ctx)
         step, new = tree_checks.with_slots(result, self, "transform_step")
         tree_checks.check_like(layout, step, params, f"step from {type(self).__name__}")
         if outcome.real is None:
@@ -173,37 +173,38 @@ class Wrapper(Composable):
         # Some leaves took no step: neither they nor their slots may change.
         flags = layout.flatten(outcome.real)
         any_real = jnp.any(jnp.asarray(jax.tree.leaves(flags)))
+        owners = iter(node.owners(own))
 
-        def if_real(keys: KeyPath, changed: jax.Array, kept: jax.Array) -> jax.Array:
-            index = layout.owner(keys)
-            flag = any_real if index is None or flags[index] is None else flags[index]
-            return jnp.where(flag, changed, kept)
+        def if_real(changed: jax.Array, kept: jax.Array) -> jax.Array:
+            flag = flags[owner.index] if (owner := next(owners)) else None
+            return jnp.where(any_real if flag is None else flag, changed, kept)
 
         step = layout.map(lambda s, real: jnp.where(real, s, 0), step, outcome.real)
-        return outcome._replace(step=step), jax.tree.map_with_path(if_real, new, own)
+        return outcome._replace(step=step), jax.tree.map(if_real, new, own)
 
-    def _rates(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        _, inner, inner_ctx = self._split(slots, params, ctx)
-        return self.transform_rates(self._inner._rates(inner, params, inner_ctx), params, ctx)
+    def _rates(self, node: Node) -> Tree:
+        return self.transform_rates(node.parts[0].rates, node.params, node.ctx)
 
-    def _metrics(self, slots: Tree, params: Tree, ctx: Context) -> dict[str, jax.Array]:
-        own, inner, inner_ctx = self._split(slots, params, ctx)
-        metrics = self._inner._contained_metrics(inner, params, inner_ctx)
-        if self._overrides(Wrapper, "report_metrics"):
-            metrics |= self.report_metrics(self._open(own, ctx)[0].load(), ctx)
-        return metrics
+    def _metrics(self, node: Node) -> dict[str, jax.Array]:
+        return node.parts[0].metrics() | self._reported(node)
 
-    def _average(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        own, inner, inner_ctx = self._split(slots, params, ctx)
-        if self._overrides(Wrapper, "averaged_params"):
-            own = self._open(own, ctx)[0].load()
-            if (average := self.averaged_params(own, promote(params, ctx), ctx)) is not None:
+    def _average(self, node: Node) -> Tree:
+        if overrides(self, "averaged_params"):
+            storage, ctx = node.open()
+            average = self.averaged_params(storage.load(), ctx._promote(node.params), ctx)
+            if average is not None:
                 return average
-        return self._inner._contained_average(inner, params, inner_ctx)
+        return node.parts[0].average()
 
-    def _before_set_params(self, slots: Tree, params: Tree, ctx: Context) -> Tree:
-        own, inner, inner_ctx = self._split(slots, params, ctx)
-        if self._overrides(Wrapper, "before_set_params"):
-            storage, ctx = self._open(own, ctx)
-            own = storage.store(self.before_set_params(storage.load(), promote(params, ctx), ctx))
-        return self._join(own, self._inner._before_set_params(inner, params, inner_ctx))
+    def _averaged_state(self, node: Node) -> Tree:
+        if overrides(self, "averaged_state"):
+            storage, ctx = node.open()
+            if (average := self.averaged_state(storage.load(), ctx)) is not None:
+                return average
+        return super()._averaged_state(node)
+
+    def _before_set_params(self, node: Node) -> Tree:
+        if not overrides(self, "before_set_params"):
+            return node.own
+        storage, ctx = node.open()
+        return storage.store(self.before_set_params(storage.load(), ctx._promote(node.params), ctx))

@@ -144,7 +144,7 @@ def walk(root: Pytree) -> Iterator[Pytree]:
 
 
 def holds_functions(node: Pytree) -> bool:
-    return any(map(callable, node._flatten()[1].static))
+    return any(callable(x) or hasattr(x, "get_params") for x in node._flatten()[1].static)
 
 
 def split_arrays(tree: Tree) -> tuple[list[Any], tuple[Any, tuple[Any, ...]]]:

@@ -89,6 +89,9 @@ class SlotStorage:
 
     def as_stored(self, new: Any, old: Any) -> Any:
         """`new` as it will be read back once it has taken the place of the loaded slot `old`."""
+        if not jax.tree_util.all_leaves([old]):
+            is_alike = len({jax.tree.structure(new), jax.tree.structure(old)}) == 1
+            return jax.tree.map(self.as_stored, new, old) if is_alike else new
         position = self._position.get(id(old))
         if position is None or _is_encoded(self._stored[position]):
             return new

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from learned_opt_base.nesting.protocol import Composable
+from learned_opt_base.nesting.composable import Composable
 from learned_opt_base.nesting.wrapper import Wrapper
 from learned_opt_base.objects.component import unbound
 from learned_opt_base.objects.pytree import Pytree, Tree, host_value, is_array, walk

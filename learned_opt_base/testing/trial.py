@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from learned_opt_base.nesting.adapter import call_with_known, composable
-from learned_opt_base.nesting.outermost import context_of, plan
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.outermost import unfold
 from learned_opt_base.objects.pytree import Tree, walk
 from learned_opt_base.optimizer import Optimizer
-from learned_opt_base.state import OptState
-from learned_opt_base.trees.paths import quote_path
+from learned_opt_base.trees.paths import Layout, quote_path
 
 # The first that the optimizer's warm-ups and cool-downs fit in is the length of the run.
 _RUN_LENGTHS = (10**4, 10**5, 10**7, 10**9)
@@ -106,8 +106,8 @@ class Trial:
         self.opt, self.params = opt, jax.tree.map(param, template)
         self.num_steps = _run_length(opt, self.params)
         self.key, self.loss = jax.random.key(0), jnp.ones((), jnp.float32)
-        ctx = context_of(OptState(self.params, None, jnp.int32(0), jnp.int32(self.num_steps), None))
-        treatments, _ = plan(composable(opt), ctx.replace(num_steps=self.num_steps))
+        ctx = Context(jnp.int32(0), self.num_steps, None, None, {}, Layout(self.params))
+        treatments = ctx._layout.flatten(unfold(composable(opt), ctx).treatments())
         if not any(treatments):
             raise AssertionError("it trains none of the parameters")
         self._slopes: list[np.ndarray] = []

@@ -5,11 +5,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from learned_opt_base.nesting.adapter import Adapter, composable
+from learned_opt_base.nesting.adapter import composable
 from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.group import Group
-from learned_opt_base.nesting.protocol import Composable
-from learned_opt_base.nesting.wrapper import Wrapper
+from learned_opt_base.nesting.protocol import Node
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
 from learned_opt_base.trees.paths import Layout
@@ -30,8 +28,9 @@ def replace_frozen(opt: Optimizer, tree: Tree, replacement: Any) -> Tree:
     layout = Layout(jax.tree.unflatten(treedef, map(_spec, leaves)))
     ctx = _AnyRank(0, None, None, None, {}, layout)
 
-    def frozen_among(specs: list[Any]) -> set[str]:
-        return _frozen_paths(inner, layout.unflatten(specs), ctx)
+    def frozen_among(specs: list[Any]) -> set[int]:
+        root = Node(inner, layout.unflatten(specs), ctx)
+        return root.leaves - inner._trained(root)
 
     specs = [None if leaf is None else spec for leaf, spec in zip(leaves, layout.params)]
     try:
@@ -43,8 +42,7 @@ def replace_frozen(opt: Optimizer, tree: Tree, replacement: Any) -> Tree:
             raise
         frozen = frozen_among(floats)
     return jax.tree.unflatten(
-        treedef,
-        [replacement if path in frozen else leaf for leaf, path in zip(leaves, layout.paths)],
+        treedef, [replacement if i in frozen else leaf for i, leaf in enumerate(leaves)]
     )
 
 
@@ -57,23 +55,3 @@ class _AnyRank(Context):
 
 def _spec(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(getattr(leaf, "shape", ()), getattr(leaf, "dtype", jnp.float32))
-
-
-def _frozen_paths(opt: Optimizer, specs: Tree, ctx: Context) -> set[str]:
-    """Asks only the hooks that freeze: the others of `plan` refuse leaves of the wrong shape."""
-
-    def paths(tree: Tree) -> set[str]:
-        return set(jax.tree.leaves(ctx.map_whole(lambda _, path: path, tree, ctx.paths)))
-
-    if isinstance(opt, Adapter) and isinstance(opt.opt, Composable):
-        opt = opt.opt
-    if isinstance(opt, Wrapper):
-        is_frozen = opt.frozen_leaves(specs, ctx)
-        left = ctx.map_whole(lambda spec, frozen: None if frozen else spec, specs, is_frozen)
-        inside = _frozen_paths(opt._inner, left, opt.inner_context(left, ctx))
-        return inside | (paths(specs) - paths(left))
-    if isinstance(opt, Group):
-        shares = list(opt._shares(specs, ctx))
-        unassigned = paths(specs).difference(*(paths(share) for _, share in shares))
-        return unassigned.union(*(_frozen_paths(member, share, ctx) for member, share in shares))
-    return set()

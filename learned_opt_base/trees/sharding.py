@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from learned_opt_base.objects.pytree import Tree, is_traced, join_arrays, split_arrays
-from learned_opt_base.trees.paths import KeyPath, Layout, SlotAxes, slot_axes
+from learned_opt_base.trees.owners import SlotAxes, is_in_place
+from learned_opt_base.trees.paths import Layout
 from learned_opt_base.trees.tie import tie
 
 
@@ -44,17 +45,19 @@ def _tie_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
     strides = [n // slot.shape[kept[a]] if a in kept else n for a, n in enumerate(param.shape)]
     sample = jax.lax.slice(param, [0] * param.ndim, param.shape, strides)
     sample = sample.squeeze([axis for axis in range(param.ndim) if axis not in kept])
+    sample = sample.transpose([sorted(kept).index(axis) for axis in kept])
     sample = jax.lax.broadcast_in_dim(sample, slot.shape, tuple(kept.values()))
     # The zeros of two leaves would otherwise be merged into one array with one sharding.
     return tie(jax.lax.optimization_barrier((slot, sample))[0], sample)
 
 
-def _shard_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
+def shard_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
+    """Shards each axis of `slot` as the axis of `param` that `axes` names for it."""
     sharding = _sharding(param)
     if sharding is None or sharding.mesh.manual_axes:
         return slot
     is_split = any(axis is not None for axis in axes)
-    if slot.shape != param.shape or not is_split:
+    if not is_in_place(slot.shape, param.shape, axes) or not is_split:
         sharding = sharding.update(spec=_spec_along(slot.shape, axes, sharding))
     if not is_traced(param):
         return jax.device_put(slot, sharding)
@@ -69,26 +72,17 @@ def _replicate(x: jax.Array, beside: jax.Array) -> jax.Array:
     """`x` on the mesh of `beside`, unless it is on a mesh already."""
     if _sharding(x):
         return x
-    x = _shard_along(x, beside, (None,) * x.ndim)
+    x = shard_along(x, beside, (None,) * x.ndim)
     # `jit` drops arguments that nothing uses, and with the last of them it loses the devices.
     return jax.lax.optimization_barrier((x, beside))[0] if is_traced(beside) else x
 
 
-def place(tree: Tree, layout: Layout) -> Tree:
-    """Shards each slot in `tree` along the axes that it has in common with its parameter."""
-    if not any(map(_sharding, layout.params)):
-        return tree
+def place_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    return shard_along(new, old, tuple(range(old.ndim)))
 
-    def place_leaf(keys: KeyPath, slot: jax.Array) -> jax.Array:
-        if (index := layout.owner(keys)) is None:
-            return slot
-        param, own = layout.params[index], _sharding(slot)
-        # Lengths cannot tell which axis of a square a slot has lost, but its own sharding can.
-        if slot.ndim < param.ndim and own is not None and any(own.spec):
-            return slot
-        return _shard_along(slot, param, slot_axes(slot.shape, param.shape))
 
-    return jax.tree.map_with_path(place_leaf, tree)
+def is_on_mesh(arrays: list[Any]) -> bool:
+    return any(map(_sharding, arrays))
 
 
 def replicate_unplaced(tree: Tree, layout: Layout) -> Tree:

@@ -23,7 +23,8 @@ def tie(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def _lower(ctx: Any, x: Any, other: Any) -> list[Any]:
-    if jax.config.values.get("jax_use_shardy_partitioner", True):
+    # From jax 0.12 on there is only Shardy, whatever the option says.
+    if jax.__version_info__ >= (0, 12) or jax.config.values["jax_use_shardy_partitioner"]:
         # Numbered within the program, so that it is the same in every process and cache.
         group = next(ctx.module_context.cached_primitive_lowerings.setdefault(_TIE, count()))
         for member in (x, other):

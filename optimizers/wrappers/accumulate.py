@@ -1,3 +1,5 @@
+import difflib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +44,9 @@ class Accumulate(Gate):
 
     def check_keywords(self, kwargs: Mapping[str, Any]) -> None:
         NON_NEGATIVE.apply("Accumulate.update", "weight", kwargs.get("weight", 1.0))
+        if "weight" not in kwargs:
+            for name in difflib.get_close_matches("weight", kwargs, 1, cutoff=0.8):
+                warnings.warn(f"Accumulate ignores {name}=. Did you mean weight=?", stacklevel=2)
 
     def inner_context(self, params: Tree, ctx: Context) -> Context:
         return ctx if ctx.num_steps is None else ctx.replace(num_steps=ctx.num_steps // self.every)

@@ -2,7 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+import optimizers as o
+from learned_opt_base import replace_frozen
 from optimizers import SGD, Adam, Freeze, GlobalNormClip, ParamEMA, SkipNonFinite, WeightDecay
 from tests.helpers import assert_close, assert_same, random_tree, run, state_bytes
 from tests.subclasses import each_kind, moved
@@ -72,6 +75,7 @@ def test_a_frozen_leaf_may_be_too_coarse_to_train():
     assert_same(state.params, {"base": np.ones(2), "lora": np.full(2, 0.5)})
 
 
+@pytest.mark.filterwarnings("ignore:Nothing trains")
 def test_everything_frozen():
     opt = GlobalNormClip(Freeze(Adam(), ".*"))
     assert_same(opt.update(opt.init(PARAMS), None).params, PARAMS)
@@ -80,3 +84,40 @@ def test_everything_frozen():
 def test_a_misspelt_pattern_shows_real_paths():
     with pytest.raises(ValueError, match=r"'encodr/\.\*' matches no parameter.*'encoder/kernel'"):
         Freeze(SGD(), "encodr/.*").init({"encoder": {"kernel": jnp.ones(2)}})
+
+
+def lora_params():
+    return nnx.state(nnx.LoRALinear(3, 2, lora_rank=1, rngs=nnx.Rngs(0)), nnx.Param)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        nnx.Not(nnx.LoRAParam),
+        nnx.LoRAParam,
+        nnx.OfType(nnx.LoRAParam),
+        nnx.All(nnx.Param, nnx.PathContains("lora_a")),
+        nnx.Any(nnx.LoRAParam, nnx.PathContains("bias")),
+    ],
+    ids=repr,
+)
+def test_nnx_filters_freeze_what_nnx_selects(mask):
+    params, opt = lora_params(), o.Freeze(o.SGDM(1.0), mask)
+    state = jax.jit(opt.update)(opt.init(params), jax.tree.map(jnp.ones_like, params))
+    frozen = {path for path, _ in nnx.to_flat_state(nnx.filter_state(params, mask))}
+    assert 0 < len(frozen) < 4
+    for (path, old), (_, new) in zip(nnx.to_flat_state(params), nnx.to_flat_state(state.params)):
+        assert bool((old[...] == new[...]).all()) == (path in frozen)
+    labels = nnx.to_flat_state(replace_frozen(opt, params, 7.0))
+    assert {path for path, leaf in labels if jnp.ndim(leaf.get_value()) == 0} == frozen
+
+
+def test_a_filter_of_variables_refuses_bare_arrays():
+    with pytest.raises(ValueError, match="reads nnx variables"):
+        o.Freeze(o.SGD(), nnx.Not(nnx.LoRAParam)).init(nnx.to_pure_dict(lora_params()))
+
+
+@pytest.mark.parametrize("opt", [o.Freeze(o.Adam(), ".*"), o.Partition([(".*", None)])])
+def test_freezing_every_leaf_warns(opt):
+    with pytest.warns(UserWarning, match="Nothing trains: 'w'"):
+        opt.init({"w": 1.0, "count": 3})

@@ -137,3 +137,9 @@ def test_groups_can_step_at_different_paces():
     for name, opt in groups.groups:
         alone = around(opt).eval_params(run(around(opt), PARAMS[name], GRADS[name]))
         assert_close(together[name], alone)
+
+
+def test_a_misspelt_weight_warns():
+    opt = o.Accumulate(o.SGD(), 2)
+    with pytest.warns(UserWarning, match="ignores weights=. Did you mean weight="):
+        opt.update(opt.init(1.0), 1.0, weights=3)

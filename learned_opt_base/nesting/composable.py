@@ -1,0 +1,127 @@
+"""The public methods that rules, wrappers and groups share. Only the outermost one runs them."""
+
+from typing import Any
+
+import chex
+import jax
+
+from learned_opt_base.nesting import tree_checks
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.hooks import hook, overrides
+from learned_opt_base.nesting.outermost import advance, start, unfold_state
+from learned_opt_base.nesting.protocol import Nestable, Node
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.state import OptState
+from learned_opt_base.trees import sharding
+
+
+class Composable(Nestable):
+    """An optimizer whose state is an `OptState`. Subclass `UpdateRule`, `Wrapper` or `Group`."""
+
+    @hook
+    def init(
+        self,
+        params: Tree,
+        model_state: Tree = None,
+        num_steps: int | jax.Array | None = None,
+        key: chex.PRNGKey | None = None,
+        *,
+        state: Tree = None,
+        **kwargs: Any,
+    ) -> OptState:
+        """The first state. It holds copies, so donating it leaves the caller's arrays alone."""
+        if state is not None and model_state is not None:
+            raise TypeError("init got both model_state and state, which are the same argument")
+        model_state = tree_checks.adopt(
+            state if model_state is None else model_state, "model state"
+        )
+        params = tree_checks.adopt(params, "parameter")
+        return start(self, params, model_state, num_steps, key, kwargs)
+
+    @hook
+    def update(
+        self,
+        opt_state: OptState,
+        grad: Tree,
+        model_state: Tree = None,
+        key: chex.PRNGKey | None = None,
+        **kwargs: Any,
+    ) -> OptState:
+        """The state after one gradient. Without `model_state`, the stored one is kept."""
+        if model_state is None:
+            model_state = kwargs.pop("state", None)
+        moved, state = advance(self, opt_state, grad, model_state, key, kwargs, as_updates=False)
+        old, treedef = jax.tree.flatten(opt_state.params)
+        params = [p if new is None else new for p, new in zip(old, moved)]
+        return state.replace(params=jax.tree.unflatten(treedef, params))
+
+    def set_params(self, state: OptState, params: Tree) -> OptState:
+        """A state whose next update starts from `params`, in the dtypes of the old ones."""
+        if _is_taken_out(params) or _is_taken_out(state.params):
+            return state.replace(params=params)
+        root = unfold_state(self, state)
+        slots = root.fold(lambda node: node.opt._before_set_params(node))
+        params = tree_checks.replacement(state.params, params, "new parameter", state.iteration)
+        placed = map(sharding.place_like, jax.tree.leaves(params), root.layout.params)
+        state = state.replace(
+            params=root.layout.rebox(placed),
+            slots=jax.tree.unflatten(jax.tree.structure(state.slots), jax.tree.leaves(slots)),
+        )
+        return sharding.replicate_unplaced(state, root.layout)
+
+    @hook
+    def eval_params(self, state: OptState) -> Tree:
+        """The parameters to evaluate: their average, in float32, where one is kept."""
+        if _is_taken_out(state.params) and state.slots is not None:
+            raise _no_params("eval_params")
+        root = unfold_state(self, state)
+        layout = root.layout
+        return layout.rebox(layout.flatten(layout.merge(root.opt._average(root), layout.whole)))
+
+    def eval_state(self, state: OptState) -> Tree:
+        """The model's state to evaluate with: its average where one is kept."""
+        root = unfold_state(self, state)
+        average = root.opt._averaged_state(root)
+        return self.get_state(state) if average is None else average
+
+    @hook
+    def metrics(self, state: OptState) -> dict[str, jax.Array]:
+        """`step`, the `learning_rate` of the next step, and what the wrappers report."""
+        try:
+            root = unfold_state(self, state)
+            metrics = root.opt._metrics(root)
+        except ValueError as error:  # Only a hook that maps over the leaves needs them.
+            if _is_taken_out(state.params):
+                raise _no_params("metrics") from error
+            raise
+        # Copies, so that a log outlives the donation of the state. `|` keeps the order.
+        return metrics | tree_checks.without_shared_buffers(metrics, state)
+
+
+class Remembering(Composable):
+    """A rule or a wrapper: it may have slots of its own."""
+
+    @hook
+    def init_slots(self, params: Tree, ctx: Context) -> Tree:
+        """What it remembers. Each slot keeps the dtype that it has here."""
+        return None
+
+    @hook
+    def report_metrics(self, slots: Tree, ctx: Context) -> dict[str, jax.Array]:
+        """Scalars to add to `metrics`."""
+        return {}
+
+    def _reported(self, node: Node) -> dict[str, jax.Array]:
+        if not overrides(self, "report_metrics"):
+            return {}
+        storage, ctx = node.open()
+        return self.report_metrics(storage.load(), ctx)
+
+
+def _is_taken_out(params: Tree) -> bool:
+    """Whoever stores the parameters elsewhere leaves None, or as learned_optimization does, ()."""
+    return params is None or (type(params) is tuple and not params)
+
+
+def _no_params(method: str) -> ValueError:
+    return ValueError(f"This state holds no parameters: call {method}(set_params(state, params))")

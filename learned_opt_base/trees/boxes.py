@@ -1,0 +1,33 @@
+"""Puts a slot in its parameter's box, so that flax derives the same partitioning for both."""
+
+from typing import Any
+
+from flax import nnx
+from flax.core import meta
+
+from learned_opt_base.trees.owners import SlotAxes, is_in_place
+
+
+def box_like(box: Any, slot: Any, shape: tuple[int, ...], axes: SlotAxes) -> Any:
+    """`slot` in `box`, the structure around a parameter of this shape, naming its own axes."""
+    if box is None:
+        return slot
+    boxed = box.unflatten([slot])
+    if is_in_place(slot.shape, shape, axes):
+        return boxed
+
+    def along(names: Any) -> tuple[Any, ...]:
+        # Without the mesh, only a whole axis is sure to divide evenly.
+        return tuple(
+            names[axis] if axis is not None and axis < len(names) and k == shape[axis] else None
+            for k, axis in zip(slot.shape, axes)
+        )
+
+    if isinstance(boxed, meta.Partitioned):
+        return boxed.replace(names=along(boxed.names))
+    if not isinstance(boxed, nnx.Variable):
+        return slot
+    for key in ("out_sharding", "optimizer_sharding"):
+        if names := boxed.get_metadata().get(key):
+            boxed.set_metadata(key, along(getattr(names, "spec", names)))
+    return boxed
