@@ -1,11 +1,14 @@
 """Finds and reads the file that an argument of `load` or an `include` names."""
 
+import codecs
 import contextlib
 import importlib.util
+import json
 import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gin_configs.loader.limits import MAX_BYTES
 from gin_configs.loader.names import suggest
@@ -13,13 +16,20 @@ from gin_configs.loader.names import suggest
 _SHIPPED = Path(__file__).parents[1]
 
 
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """A file may hold Windows-1252, even beside UTF-8, which libraries that guess misread."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("gin_configs.cp1252", _as_cp1252)
+
+
 def read_text(path: str) -> str:
     with open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is larger than 1 MiB, the limit for a gin file.")
-    # Other bytes do no harm in a comment. `tidy` refuses their U+FFFD anywhere else.
-    return data.decode("utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), "gin_configs.cp1252")
 
 
 def find_file(name: str, including: str | None) -> str:

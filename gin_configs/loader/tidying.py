@@ -76,7 +76,7 @@ def _statements(lines: list[Line]) -> Iterator[str]:
 def _problem(match: re.Match[str], piece: str, previous: str, depth: int) -> str | None:
     # Zeros count in a comment too, where they may stand for lines that a crash has wiped out.
     if "\ufffd" in piece or "\0" in match[0]:
-        return "This is not UTF-8 text. Save the file as plain text in UTF-8."
+        return "This is not text. Save the file as plain text in UTF-8."
     if match["open_quote"]:
         return "A quotation mark is never closed."
     if piece in ("%", "@") and previous == "-":  # gin would drop the sign without a word.

@@ -32,6 +32,9 @@ WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 SAVED = {
     "clean": CLEAN,
     "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
+    **{f"{name} with a mark": ("\ufeff" + CLEAN).encode(name) for name in WIDE},
+    **{f"{name} without a mark": CLEAN.encode(name) for name in WIDE},
+    "windows-1252": CLEAN.encode("cp1252"),
     "two marks": "\ufeff\ufeff" + CLEAN,
     "files with marks joined": "\ufeff" + HEAD + "\ufeff" + TAIL,
     "windows-1252 comment": CLEAN.encode() + "# été\n".encode("cp1252"),
@@ -77,13 +80,10 @@ def test_strings_keep_what_is_tidied_elsewhere(write):
 
 
 NOT_TEXT = {
-    **{f"{name} with a mark": (("\ufeff" + CLEAN).encode(name), "not UTF-8") for name in WIDE},
-    **{f"{name} without a mark": (CLEAN.encode(name), "not UTF-8") for name in WIDE},
-    "windows-1252 string": (CLEAN.encode("cp1252"), "line 8: This is not UTF-8"),
-    "zeros from a comment on": (HEAD + "# Adam" + "\0" * 40, "line 10: This is not UTF-8"),
-    "zip": (b"PK\x03\x04\x14\x00\x06\x00", "not UTF-8"),
+    "zeros from a comment on": (HEAD + "# Adam" + "\0" * 40, "line 10: This is not text"),
+    "zip": (b"PK\x03\x04\x14\x00\x06\x00", "not text"),
     "rtf": (rb"{\rtf1\ansi optimizer = @Adam()}", "line 1: gin cannot parse this"),
-    "utf-16 added to utf-8": (CLEAN.encode() + "a = 1".encode("utf-16-le"), "line 13: .*not UTF-8"),
+    "utf-16 added to utf-8": (CLEAN.encode() + "a = 1".encode("utf-16-le"), "line 13: .*not text"),
     "only a mark": (codecs.BOM_UTF8, "Nothing defines the macro `optimizer`"),
     "empty": (b"", "Nothing defines the macro `optimizer`"),
 }
