@@ -70,16 +70,36 @@ def scale(tree: Tree, factor: Any) -> Tree:
     return jax.tree.map(lambda x: lax.mul(x, factor_as(x.dtype)), tree)
 
 
-def sum_of_squares(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
-    """Over all of `x`, or over `axes`, which are then kept with length 1."""
+def sum_of_squares(x: Any, axes: Sequence[int] | None = None) -> jax.Array:
+    """Over all of `x`, or over `axes`, which are then kept with length 1. At least in float32."""
+    if not isinstance(x, jax.Array) or x.dtype != jnp.float32:
+        x = jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
     if axes is None:
         return lax.reduce_sum(lax.mul(x, x), tuple(range(x.ndim)))
     return jnp.sum(x * x, axis=axes, keepdims=True)
 
 
-def norm(x: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
-    """The Euclidean norm of all of `x`, or over `axes`, which are then kept with length 1."""
+def quick_norm(x: Any, axes: Sequence[int] | None = None) -> jax.Array:
+    """`norm` in one pass. In float32 it is infinite above 1e19, and too small below 1e-17."""
     return sqrt(sum_of_squares(x, axes))
+
+
+def _rescaling(quick: jax.Array) -> jax.Array:
+    """A power of 2 that brings the squares behind this `quick_norm` into range."""
+    big = jnp.asarray(2.0 ** (jnp.finfo(quick.dtype).maxexp // 2), quick.dtype)
+    return jnp.where(jnp.isinf(quick), 1 / big, jnp.where(quick < big**-0.5, big, 1))
+
+
+def norm(x: Any, axes: Sequence[int] | None = None, *, quick: Any = None) -> jax.Array:
+    """The Euclidean norm at any scale. Given the `quick_norm` of `x`, it reads `x` only once."""
+    factor = _rescaling(quick_norm(x, axes) if quick is None else quick)
+    return quick_norm(x * factor, axes) / factor
+
+
+def remeasure(quick: T, measure: Callable[[], T], floor: float = 0.0) -> T:
+    """A tree of `quick_norm`s, or `measure()` if any is not finite or is below `floor`."""
+    fits = [((x >= floor) & (x < jnp.inf)).all() for x in jax.tree.leaves(quick)]
+    return branch(functools.reduce(jnp.logical_and, fits, jnp.bool(True)), lambda: quick, measure)
 
 
 def zero_if_overflowing(g: jax.Array) -> jax.Array:
@@ -94,8 +114,17 @@ def _total(scalars: Sequence[jax.Array]) -> jax.Array:
 
 
 def global_norm(tree: Tree) -> jax.Array:
-    """The Euclidean norm of all leaves together."""
-    return sqrt(_total([sum_of_squares(leaf) for leaf in jax.tree.leaves(tree)]))
+    """The Euclidean norm of all leaves together, at any scale, and nearly always in one pass."""
+    leaves = jax.tree.leaves(tree)
+    quick = sqrt(_total([sum_of_squares(x) for x in leaves]))
+
+    def rescaled() -> jax.Array:
+        # On a CPU, a factor that two leaves share is spread into a temporary of their shape.
+        factor, *copies = lax.optimization_barrier([_rescaling(quick)] * (len(leaves) + 1))
+        squares = jax.jit(lambda x, factor: sum_of_squares(x * factor))
+        return sqrt(_total(list(map(squares, leaves, copies)))) / factor
+
+    return remeasure(quick, rescaled, floor=1e-15)
 
 
 def all_finite(tree: Tree) -> jax.Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from learned_opt_base import Context, Selector, Tree, Wrapper
 from learned_opt_base.arguments import NonNegative, Positive
 from learned_opt_base.extend import OutAxes, builtin
-from learned_opt_base.numerics import clip_factor, norm
+from learned_opt_base.numerics import clip_factor, norm, quick_norm, remeasure
 
 
 def _input_axes(shape: tuple[int, ...], out_axes: tuple[int, ...] | None) -> list[int]:
@@ -14,6 +14,18 @@ def _input_axes(shape: tuple[int, ...], out_axes: tuple[int, ...] | None) -> lis
     if sum(length > 1 for length in shape) <= 1:
         return axes
     return [0] if len(shape) <= 3 else axes[:-1]
+
+
+def _only_if(x: jax.Array, keep: bool) -> jax.Array | None:
+    return x if keep else None
+
+
+def _unit_norms(tree: Tree, out_axes: Tree, ctx: Context) -> Tree:
+    def rescaled(x: jax.Array, axes: tuple[int, ...] | None, quick: jax.Array) -> jax.Array:
+        return norm(x, _input_axes(x.shape, axes), quick=quick)
+
+    quick = ctx.map_leaves(lambda x, a: quick_norm(x, _input_axes(x.shape, a)), tree, out_axes)
+    return remeasure(quick, lambda: ctx.map_leaves(rescaled, tree, out_axes, quick))
 
 
 @builtin
@@ -44,17 +56,17 @@ class AGC(Wrapper):
         return treatments
 
     def transform_grad(self, grad: Tree, params: Tree, ctx: Context) -> Tree:
-        return ctx.map_leaves(self._clip_units, grad, params, *self._settings(params, ctx))
+        selected, out_axes = self._settings(params, ctx)
+        clipped = (ctx.map_whole(_only_if, tree, selected) for tree in (grad, params))
+        norms = (_unit_norms(tree, out_axes, ctx) for tree in clipped)
+        return ctx.map_leaves(self._clip_units, grad, *norms)
 
     def _settings(self, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         selected = ctx.select(self.mask, params)
-        clipped = ctx.map_whole(lambda p, keep: p if keep else None, params, selected)
+        clipped = ctx.map_whole(_only_if, params, selected)
         return selected, ctx.output_axes(self.out_axes, clipped)
 
-    def _clip_units(
-        self, g: jax.Array, p: jax.Array, is_selected: bool, out_axes: tuple[int, ...] | None
-    ) -> jax.Array:
-        if not is_selected:
+    def _clip_units(self, g: jax.Array, g_norm: jax.Array | None, p_norm: jax.Array) -> jax.Array:
+        if g_norm is None:
             return g
-        axes = _input_axes(p.shape, out_axes)
-        return g * clip_factor(norm(g, axes), self.clip * jnp.maximum(norm(p, axes), self.eps))
+        return g * clip_factor(g_norm, self.clip * jnp.maximum(p_norm, self.eps))

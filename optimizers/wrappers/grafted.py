@@ -10,9 +10,9 @@ from learned_opt_base.numerics import divide, global_norm, norm, scale
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 
-def _ratio(wanted: jax.Array, length: jax.Array) -> jax.Array:
-    """0 where a norm overflowed."""
-    return divide(jnp.where(jnp.isinf(wanted), 0, wanted), length)
+def _resize(step: Tree, wanted: jax.Array, length: jax.Array) -> Tree:
+    """In two factors, since their ratio can overflow. Zeros if a norm is infinite."""
+    return scale(scale(step, divide(1.0, length)), jnp.where(jnp.isinf(wanted), 0, wanted))
 
 
 @builtin
@@ -41,10 +41,11 @@ class Grafted(Group):
         return self.magnitude_opt, self.direction_opt
 
     def combine(self, steps: Sequence[Tree], params: Tree, ctx: Context) -> Tree:
-        magnitude, direction = steps
+        # Leaf by leaf, since the conditional in `global_norm` would keep both steps in memory.
+        norms = [ctx.map_leaves(norm, step) for step in steps]
         if self.per_leaf:
-            return ctx.map_leaves(lambda m, d: d * _ratio(norm(m), norm(d)), magnitude, direction)
-        return scale(direction, _ratio(global_norm(magnitude), global_norm(direction)))
+            return ctx.map_leaves(_resize, steps[1], *norms)
+        return _resize(steps[1], *map(global_norm, norms))
 
     def learning_rates(self) -> list[AnyRate | None]:
         return composable(self.magnitude_opt).learning_rates()

@@ -4,7 +4,26 @@ import jax.numpy as jnp
 from learned_opt_base import Context, Tree, Wrapper
 from learned_opt_base.arguments import Positive
 from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import clip_factor, global_norm
+from learned_opt_base.numerics import clip_factor, global_norm, remeasure, sqrt, sum_of_squares
+
+
+@jax.custom_jvp
+def _example_norms(grad: Tree) -> jax.Array:
+    # Under `vmap`, `global_norm` makes the passes that only extreme gradients need.
+    squares = sum(jax.vmap(sum_of_squares)(g) for g in jax.tree.leaves(grad))
+    return remeasure(sqrt(squares), lambda: jax.vmap(global_norm)(grad))
+
+
+def _zero_unless_finite(example: Tree, length: jax.Array) -> Tree:
+    return jax.tree.map(lambda g: jnp.where(jnp.isfinite(length), g, 0), example)
+
+
+@_example_norms.defjvp
+def _example_norms_jvp(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[jax.Array, jax.Array]:
+    # An example that counts as zeros has the derivative of zeros. Its own would be NaN.
+    lengths = _example_norms(*primals)
+    counted = jax.vmap(_zero_unless_finite)(*primals, lengths)
+    return lengths, jax.jvp(jax.vmap(global_norm), (counted,), tangents)[1]
 
 
 @builtin
@@ -27,12 +46,10 @@ class PerExampleClip(Wrapper):
     def prepare_grad(
         self, slots: None, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, None]:
-        def clip(example: Tree) -> Tree:
-            length = global_norm(example)
-            is_finite = jnp.isfinite(length)
-            factor = clip_factor(jnp.where(is_finite, length, 0), self.max_norm)
-            return jax.tree.map(lambda g: jnp.where(is_finite, g, 0) * factor, example)
+        def clip(example: Tree, length: jax.Array) -> Tree:
+            factor = clip_factor(_zero_unless_finite(length, length), self.max_norm)
+            return jax.tree.map(lambda g: g * factor, _zero_unless_finite(example, length))
 
         if not jax.tree.leaves(grad):
             return grad, slots
-        return jax.tree.map(lambda g: g.mean(0), jax.vmap(clip)(grad)), slots
+        return jax.tree.map(lambda g: g.mean(0), jax.vmap(clip)(grad, _example_norms(grad))), slots

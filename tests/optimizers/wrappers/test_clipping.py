@@ -51,3 +51,38 @@ def test_agc_leaves_what_is_outside_its_mask():
     opt = o.AGC(o.SGD(1.0), 0.5, mask="a")
     new = opt.update(opt.init({"a": 1.0, "b": 1.0}), {"a": 3.0, "b": 3.0}).params
     assert_close(new, {"a": 0.5, "b": -2.0})
+
+
+UNIT_CLIPS = {
+    "global": o.GlobalNormClip(o.SGD(1.0)),
+    "agc": o.AGC(o.SGD(1.0), 1.0, eps=1.0),
+    "examples": o.PerExampleClip(o.SGD(1.0)),
+}
+
+
+@pytest.mark.parametrize("size", [1e18, 1e25, 1e35])
+@pytest.mark.parametrize("name", UNIT_CLIPS)
+def test_a_gradient_whose_squares_overflow_is_clipped_to_the_norm(name, size):
+    grad = jnp.full((2, 1024) if name == "examples" else 1024, size)
+    assert_close(step_of(UNIT_CLIPS[name], jnp.zeros(1024), grad), np.full(1024, 1 / 32))
+
+
+def test_agc_measures_each_unit_of_each_layer_at_its_own_scale():
+    sizes = jnp.array([[1e-3, 1e30], [1e20, 1.0]])[:, None] * jnp.ones((4, 1))
+    params = jnp.ones_like(sizes).at[1, :, 0].set(1e19)
+    step = step_of(o.Stacked(o.AGC(o.SGD(1.0), 0.5), ".*"), params, sizes)
+    assert_close(step, jnp.minimum(sizes, params / 2), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [*UNIT_CLIPS.values(), o.Grafted(o.Adam(), o.SGD(), per_leaf=True)],
+    ids=[*UNIT_CLIPS, "grafted"],
+)
+def test_conditionals_do_not_grow_with_the_leaves(opt):
+    def conditionals(leaves):
+        grad = [jnp.ones((3, 3))] * leaves
+        params = [g[0] for g in grad] if isinstance(opt, o.PerExampleClip) else grad
+        return jax.jit(opt.update).lower(opt.init(params), grad).as_text().count("stablehlo.case")
+
+    assert conditionals(1) == conditionals(5) <= 2

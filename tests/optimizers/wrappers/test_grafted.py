@@ -21,10 +21,14 @@ def test_a_direction_below_the_last_bit_gets_the_length_of_adam():
     assert_close(1 - new, np.full(4, 1e-3 / (1 + 1e-3)), rtol=2e-4, atol=0)
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e-20, 1e25])
-def test_norms_out_of_range_leave_the_parameters_finite(size):
-    for opt in (o.Grafted(o.SGD(1.0), o.SGD(1.0)), o.Grafted(o.Lion(1e3), o.SGD(1.0))):
-        assert np.isfinite(one_step(opt, jnp.ones(2), jnp.array([size, 0]))).all()
+@pytest.mark.parametrize("per_leaf", [False, True])
+@pytest.mark.parametrize("size", [1e-37, 1e-20, 1e18, 1e35])
+def test_lengths_are_right_at_any_scale(size, per_leaf):
+    grad = jnp.full(1024, size)
+    sgd, lion = o.SGD(1.0), o.Lion(1e3, beta1=0.0)
+    for magnitude, direction, want in [(sgd, sgd, size), (lion, sgd, 1e3)]:
+        opt = o.Grafted(magnitude, direction, per_leaf)
+        assert_close(one_step(opt, 0 * grad, grad), np.full(1024, -want), atol=0)
 
 
 def test_per_leaf_and_global_lengths():

@@ -101,3 +101,30 @@ def test_gradients_without_one_axis_of_examples(shapes, message):
 def test_a_wrapper_that_needs_one_gradient_is_refused_outside(around):
     with pytest.raises(ValueError, match="Put PerExampleClip outside it"):
         around(PerExampleClip(SGD())).init({"w": np.ones(2, "f")})
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+def test_a_bad_example_has_the_meta_gradient_of_zeros(bad, differentiate):
+    @jax.jit
+    def meta_gradient(examples):
+        def loss(settings):
+            opt = PerExampleClip(SGD(settings["rate"]), settings["limit"])
+            state = opt.init(jnp.ones(2))
+            for _ in range(2):
+                state = opt.update(state, examples + state.params)
+            return jnp.sum(state.params**3)
+
+        return differentiate(loss)({"rate": 0.1, "limit": 1.5})
+
+    def without_the_bad_one(settings):
+        params = jnp.ones(2)
+        for _ in range(2):
+            grad = good + params
+            factors = jnp.minimum(1, settings["limit"] / jnp.linalg.norm(grad, axis=1))
+            params -= settings["rate"] * (factors @ grad) / 3
+        return jnp.sum(params**3)
+
+    good = jnp.array([[3.0, 4.0], [-0.5, -0.2]])
+    want = jax.grad(without_the_bad_one)({"rate": 0.1, "limit": 1.5})
+    assert_close(meta_gradient(jnp.vstack([good, jnp.array([bad, 1.0])])), want)
