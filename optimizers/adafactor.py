@@ -18,7 +18,7 @@ from learned_opt_base.numerics import (
     clip_factor,
     divide,
     moving_average,
-    norm,
+    quick_norm,
     sqrt,
     sum_of_squares,
     zero_if_overflowing,
@@ -88,28 +88,23 @@ class Adafactor(UpdateRule):
         self, g: jax.Array, moments: Moments, p: jax.Array, b: Scalar
     ) -> tuple[jax.Array, Moments]:
         if axes := self._factored_axes(g.shape):
-            # An array that two passes share becomes a temporary. A factor of 2 keeps them apart.
-            sums = sum_of_squares(g, axes[:1]), ((g + g) * g).sum(axes[1], keepdims=True) / 2
-            # `zero_if_overflowing`, from these sums. Doubled, XLA does not add up `g * g` again.
-            fits = ~jnp.isinf(sum((total + total).sum() for total in sums))
+            means, fits = _means_of_squares(g, axes)
             r, c = moments = tuple(
-                moving_average(v, jnp.where(fits, total, 0) / g.shape[axis] + self.epsilon, b)
-                for v, total, axis in zip(moments, sums, axes)
+                moving_average(v, mean + self.epsilon, b) for v, mean in zip(moments, means)
             )
             # In this order nothing underflows where a row or a column is zero.
             rows = fits * divide(sqrt(r.mean(axes[1], keepdims=True)), sqrt(r))
             columns = fits * divide(1.0, sqrt(c))
-            u = g * rows * columns
-            length = 2 * norm(norm(g * (columns / 2), axes[:1]) * rows)
+            u, length = g * rows * columns, _norm_of_product(g, rows, columns, axes)
         else:
             g = zero_if_overflowing(g)
             moments = (moving_average(moments[0], g * g + self.epsilon, b),)
             u = divide(g, sqrt(moments[0]))
-            length = norm(u)
+            length = quick_norm(u)
         if self.clipping_threshold is not None:
             u *= clip_factor(length / g.size**0.5, self.clipping_threshold)
         if self.multiply_by_parameter_scale:
-            u *= jnp.maximum(norm(p) / p.size**0.5, 1e-3)
+            u *= jnp.maximum(quick_norm(p) / p.size**0.5, 1e-3)
         return u, moments
 
     def direction(
@@ -125,3 +120,31 @@ class Adafactor(UpdateRule):
             return u, AdafactorSlots(second_moment, None)
         m = ctx.update_slots(lambda m, u: moving_average(m, u, b1), slots.momentum, u)
         return m, AdafactorSlots(second_moment, m)
+
+
+# On a CPU, XLA writes an array that two passes share to memory. The helpers below spell such
+# arrays differently, by exact factors of 2, so that each pass computes its own on the fly.
+
+
+def _unshared_sum_of_squares(g: jax.Array, axis: int) -> jax.Array:
+    """`sum_of_squares(g, [axis])`, without the `g * g` that the sum over another axis has."""
+    return ((g + g) * g).sum(axis, keepdims=True) / 2
+
+
+def _overflowed(sums: Moments) -> jax.Array:
+    """Whether `g**2` adds up to infinity. Undoubled, XLA would read `g` again for the total."""
+    return jnp.isinf(sum((total + total).sum() for total in sums))
+
+
+def _means_of_squares(g: jax.Array, axes: tuple[int, ...]) -> tuple[Moments, jax.Array]:
+    """The mean of `g**2` over each of two axes, and whether it fits. If not, they are zeros."""
+    sums = sum_of_squares(g, axes[:1]), _unshared_sum_of_squares(g, axes[1])
+    fits = ~_overflowed(sums)
+    return tuple(jnp.where(fits, total, 0) / g.shape[a] for total, a in zip(sums, axes)), fits
+
+
+def _norm_of_product(
+    g: jax.Array, rows: jax.Array, columns: jax.Array, axes: tuple[int, ...]
+) -> jax.Array:
+    """`norm(g * rows * columns)`, without that product or the spread `columns` that is in it."""
+    return 2 * quick_norm(quick_norm(g * (columns / 2), axes[:1]) * rows)
