@@ -175,6 +175,7 @@ class Error(NamedTuple):
         along: The error in the distance covered along the reference's movement.
         total: The norm of the difference.
         rounding: A bound on the deviation of `along` that rounding the parameters explains.
+        scatter: The same for the root mean square of `total`.
     """
 
     params: str
@@ -184,6 +185,7 @@ class Error(NamedTuple):
     along: float
     total: float
     rounding: float
+    scatter: float
 
 
 def _problem(size: int, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -252,7 +254,8 @@ def measure(rule: Rule, size: int, steps: int) -> Iterator[Error]:
                 along = np.sum(difference * wanted) / square
                 total = np.sqrt(np.sum(difference**2) / square)
                 rounding = np.sqrt(np.sum(wanted**2 * spacing * path)) / square
-                yield Error(params, grad, name, window, along, total, rounding)
+                scatter = np.sqrt(np.sum(spacing * path) / square)
+                yield Error(params, grad, name, window, along, total, rounding, scatter)
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Under `jit` with donation, nesting leaves no temporary the size of a weight."""
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import optimizers as o
@@ -19,11 +18,31 @@ LEAN = {
 }
 
 
+def temporaries(opt, params="float32", grad="float32", leaves="ab"):
+    """In float32 copies of the parameters."""
+    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    params, grad = (
+        {key: jax.ShapeDtypeStruct((2048, 2048), dtype, sharding=cpu) for key in leaves}
+        for dtype in (params, grad)
+    )
+    state = jax.eval_shape(opt.init, params)
+    compiled = jax.jit(opt.update, donate_argnums=0).lower(state, grad).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / (len(leaves) * 4 * 2048**2)
+
+
 @pytest.mark.parametrize("name", LEAN)
 def test_temporaries_are_under_two_percent(name):
-    opt = LEAN[name]
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    params = {key: jax.ShapeDtypeStruct((2048, 2048), jnp.float32, sharding=cpu) for key in "ab"}
-    state = jax.eval_shape(opt.init, params)
-    compiled = jax.jit(opt.update, donate_argnums=0).lower(state, params).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.02 * 2 * 4 * 2048**2
+    assert temporaries(LEAN[name]) < 0.02
+
+
+@pytest.mark.parametrize("params", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LEAN)
+def test_half_precision_costs_no_more_than_a_copy_of_each_tree_whose_norm_is_taken(name, params):
+    measured = {"clipped": 1, "agc": 2, "adafactor": 2}.get(name, 0)
+    copies = measured if params == "bfloat16" else min(measured, 1)
+    assert temporaries(LEAN[name], params, "bfloat16") < copies + 0.02
+
+
+@pytest.mark.parametrize("name", ["decay around a gate", "groups", "frozen", "average"])
+def test_float16_is_rounded_without_a_temporary(name):
+    assert temporaries(LEAN[name], "float16", "float16") < 0.02

@@ -40,6 +40,8 @@ def test_every_mix_of_dtypes_follows_float64(name):
             assert error.total < total, error
         else:
             assert abs(error.along) < along + 4 * error.rounding, error
+            # The norm of 256 independent errors deviates by about 1 / sqrt(2 * 256) of itself.
+            assert error.total < total + (1 + 4 / 512**0.5) * error.scatter, error
 
 
 def after(opt, params, grad, steps):

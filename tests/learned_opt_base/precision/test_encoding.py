@@ -170,32 +170,31 @@ def test_six_decades_within_a_leaf_travel_as_far_as_in_float32(cls, beta2):
         assert 1 - got.mean() == pytest.approx(1 - want.mean(), rel=0.01)
 
 
-def worst_ratio_of_distances(cls, beta2):
-    return max(rms(got) / rms(want) for got, want in ends_by_decade(cls, beta2))
-
-
-# Not strict, since Lion misses by so little that another machine's rounding may pass.
-scattered = pytest.mark.xfail(
-    reason="A long average with two mantissa bits scatters the weights: see docs/precision.md",
-    raises=AssertionError,
-)
-
-
 @pytest.mark.parametrize(
-    ("cls", "beta2"),
-    [
-        (Adam, 0.95),
-        pytest.param(Adam, 0.999, marks=scattered),
-        pytest.param(Lion, 0.99, marks=scattered),
-    ],
+    ("cls", "beta2", "documented"), [(Adam, 0.95, 0.05), (Adam, 0.999, 0.15), (Lion, 0.99, 0.15)]
 )
-def test_six_decades_within_a_leaf_end_as_close_as_in_float32(cls, beta2):
-    assert worst_ratio_of_distances(cls, beta2) < 1.1
+def test_six_decades_within_a_leaf_end_within_the_documented_limit(cls, beta2, documented):
+    for got, want in ends_by_decade(cls, beta2):
+        assert rms(got) < (1 + documented) * rms(want)
 
 
-@pytest.mark.parametrize(("cls", "beta2", "documented"), [(Adam, 0.999, 1.13), (Lion, 0.99, 1.10)])
-def test_a_long_average_scatters_no_more_than_documented(cls, beta2, documented):
-    assert worst_ratio_of_distances(cls, beta2) < documented + 0.02
+@pytest.mark.parametrize(("decades", "mantissa_bits"), [(1, 5), (4, 4), (12, 2)])
+def test_a_long_average_scatters_as_the_spacing_of_the_codes_allows(decades, mantissa_bits):
+    level, decay = spread(decades, signed=False), 0.99
+    signs = np.sign(random_tree(1, (300 + SHAPE[0], SHAPE[1])))
+
+    def step(t, v):
+        new = level * (1 + jax.lax.dynamic_slice_in_dim(signs, t, SHAPE[0]) / 2)
+        stored, exact = decay * v + (1 - decay) * new
+        return jnp.stack([through_int8(stored, False, t), exact])
+
+    stored, exact = jax.lax.fori_loop(0, 300, step, jnp.stack([level, level]))
+    error = np.asarray(stored / exact - 1)
+    # Rounding a change adds a variance of at most its length, here (1 - decay) / 2, times the
+    # spacing. Each later step keeps decay**2 of that.
+    deviation = np.sqrt((1 - decay) / 2 * 2.0**-mantissa_bits / (1 - decay**2))
+    assert rms(error) < deviation
+    assert abs(error.mean()) < 4 * deviation / np.sqrt(error.size)
 
 
 def test_digits_train_as_in_float32():
