@@ -10,7 +10,10 @@ REQUIRED = [
     "gin-config>=0.5.0,<0.6",  # The loader sets aside private state of gin.
     "numpy>=2.1",
     "optax>=0.2.8",
-    "orbax-checkpoint>=0.12.0",
+    "orbax-checkpoint>=0.12.0,<1",  # 1.0 is to give the top-level module to another API.
+    # Checkpoints use these two beside orbax, which sets their versions.
+    "etils[epath]",
+    "tensorstore",
 ]
 EXAMPLES = ["matplotlib>=3.9", "scikit-learn>=1.5", "tqdm>=4.66"]
 TESTS = [

@@ -1,7 +1,8 @@
 """What you subclass, and the tools that work on any optimizer."""
 
 from learned_opt_base.arguments import MomentDtype
-from learned_opt_base.checkpoint.saving import restore, save
+from learned_opt_base.checkpoint.restoring import restore
+from learned_opt_base.checkpoint.saving import save
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.gate import Admission, Gate
 from learned_opt_base.nesting.group import Group

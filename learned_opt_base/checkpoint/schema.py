@@ -66,6 +66,11 @@ def first_difference(saved: Schema, template: Schema, ignore: frozenset[Keys]) -
     return None
 
 
+def under(schema: Schema, root: Keys) -> Schema:
+    """The schema of the subtree at `root`."""
+    return {keys[len(root) :]: entry for keys, entry in schema.items() if keys[: len(root)] == root}
+
+
 def show(keys: Keys) -> str:
     return quote_path("/".join(keys))
 

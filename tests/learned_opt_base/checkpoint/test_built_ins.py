@@ -56,7 +56,7 @@ def test_a_run_resumed_in_a_new_process_is_the_run_that_never_stopped(tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_checkpoint_of_format_1_opens_and_continues(tmp_path, family):
+def test_a_stored_checkpoint_opens_and_continues(tmp_path, family):
     shutil.unpack_archive(FOLDER / f"{family}.zip", tmp_path)
     fresh = start(family)
     saved = restore(tmp_path, {"state": fresh, "later": fresh.params})
@@ -102,8 +102,9 @@ def test_other_settings_and_a_wrapper_without_slots_restore(tmp_path):
 def test_another_optimizers_checkpoint_is_refused(tmp_path, saved, other, message):
     params = {"w": np.ones(3, np.float32)}
     save(tmp_path, saved.init(params))
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as error:
         restore(tmp_path, other.init(params))
+    assert "carry_over(old_opt, state, new_opt)" in str(error.value)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-from typing import Any
+from pathlib import Path
 
 import flax
 import flax.linen as nn
@@ -13,82 +13,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, struct
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from learned_opt_base import OptState, StatelessState, restore, save
-from learned_opt_base.objects.pytree import host_value
-
-
-@struct.dataclass
-class HeavyBallSlots:
-    momentum: Any
-
-
-@struct.dataclass
-class SignSlots:
-    momentum: Any
-
-
-@struct.dataclass
-class OwnState:
-    params: Any
-    key: Any
-    label: str = struct.field(pytree_node=False)
-
-
-def toy_state(value=1.0, num_steps=100, params=None, slots=HeavyBallSlots):
-    if params is None:
-        params = {"dense": {"bias": jnp.zeros(2), "kernel": jnp.arange(16.0).reshape(8, 2)}}
-    return OptState(
-        params=jax.tree.map(lambda p: p + value, params),
-        state=None,
-        iteration=jnp.int32(value),
-        num_steps=None if num_steps is None else jnp.int32(num_steps),
-        slots=slots(jax.tree.map(lambda p: p - value, params)),
-    )
-
-
-def odd_state(seed):
-    rng = np.random.default_rng(seed)
-
-    def array(*shape, dtype=jnp.float32):
-        return jnp.asarray(rng.uniform(0, 100, shape), dtype)
-
-    params = {
-        "by_number": {10: array(2), 2: array(3, dtype=jnp.bfloat16)},
-        "by_pair": {(0, "a"): array(dtype=jnp.float16)},
-        "a/b": array(2, dtype=jnp.int8),
-        "a": {"b": array(2, dtype=jnp.uint8), "": array(1, dtype=jnp.float8_e4m3fn)},
-        "sequence": [array(1), (None, array(2) > 50, {})],
-        "no_elements": array(0, 3),
-        "linen": nn.Partitioned(array(2, 2), ("x", None)),
-        "nnx": nnx.State({"kernel": nnx.Param(array(2))}),
-        "special": jnp.array([np.nan, -np.inf, -0.0, 1e-42]) if seed else array(4),
-    }
-    keys = {
-        "one": jax.random.key(seed),
-        "many": jax.random.split(jax.random.key(seed, impl="rbg"), 3),
-        "none": jax.random.split(jax.random.key(seed), 0),
-        "raw": jax.random.PRNGKey(seed),
-    }
-    return OwnState(params, keys, label="static")
-
-
-def shapes(state):
-    return jax.eval_shape(lambda: state)
-
-
-def assert_same_bits(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
-        assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        assert host_value(a).tobytes() == host_value(e).tobytes()
-
-
-def contents(folder):
-    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+from learned_opt_base import StatelessState, restore, save
+from tests.learned_opt_base.checkpoint.states import (
+    SignSlots,
+    assert_same_bits,
+    contents,
+    odd_state,
+    shapes,
+    shard,
+    toy_state,
+)
 
 
 @pytest.fixture
@@ -152,14 +90,6 @@ def test_donating_a_restored_state_spares_the_template(saved):
     template = toy_state(0.0)
     jax.jit(lambda s: jax.tree.map(jnp.negative, s), donate_argnums=0)(restore(saved, template))
     assert_same_bits(template, toy_state(0.0))
-
-
-def shard(state, devices, axis_type):
-    mesh = jax.make_mesh((devices,), ("x",), (axis_type,))
-    return jax.tree.map(
-        lambda x: jax.device_put(x, NamedSharding(mesh, P("x") if x.shape[:1] == (8,) else P())),
-        state,
-    )
 
 
 def shardable_state(seed):
@@ -287,11 +217,11 @@ def test_a_file_of_the_right_size_that_was_never_filled_is_reported(saved):
 
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
     manifest = saved / "learned_opt_base.json"
-    assert json.loads(manifest.read_text())["format_version"] == 1
-    manifest.write_text('{"format_version": 2}')
+    assert json.loads(manifest.read_text())["format_version"] == 2
+    manifest.write_text('{"format_version": 3}')
     before = contents(saved)
     for call in (restore, save):
-        with pytest.raises(ValueError, match=r"format version 2.*up to 1.*Upgrade"):
+        with pytest.raises(ValueError, match=r"format version 3.*up to 2.*Upgrade"):
             call(saved, toy_state())
     assert contents(saved) == before
 
@@ -326,6 +256,7 @@ def test_never_replaces_what_is_not_a_checkpoint(tmp_path, target):
     ("state", "error", "message"),
     [
         ({"activation": jnp.tanh}, TypeError, "'activation' is a"),
+        ({"names": np.array(["a"])}, TypeError, "'names' holds <U1"),
         (shapes(toy_state()), TypeError, "'params/dense/bias' is only a shape"),
         (collections.OrderedDict({1: 1.0, "1": 2.0}), ValueError, "Two leaves have the path '1'"),
     ],
@@ -344,11 +275,18 @@ def test_a_donated_state_is_refused_by_name(saved):
         save(saved, state)
 
 
-def test_refuses_tracers_and_urls(path):
+def test_refuses_tracers(path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda state: save(path, state))(toy_state())
-    with pytest.raises(ValueError, match="local or mounted folder"):
-        save(f"file://{path}", toy_state())
+
+
+@pytest.mark.parametrize("url", ["file:///run", Path("s3://bucket/run")])
+@pytest.mark.parametrize("call", [save, restore])
+def test_a_url_is_referred_to_the_manager(tmp_path, monkeypatch, call, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"local or mounted folder.*CheckpointManager"):
+        call(url, toy_state())
+    assert not any(tmp_path.iterdir())
 
 
 def test_relative_paths_links_empty_folders_and_moves(tmp_path, monkeypatch):
@@ -375,3 +313,54 @@ def test_numbers_beyond_32_bits_are_kept_as_numpy_numbers(tmp_path):
         save(tmp_path / "run", {"tokens": 5_000_000_000})
     save(tmp_path / "run", [np.int64(5_000_000_000), np.float64(1_700_000_000.25)])
     assert restore(tmp_path / "run", [np.int64(0), np.float64(0)]) == [5e9, 1_700_000_000.25]
+    wide = [jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((), np.float64)]
+    assert restore(tmp_path / "run", wide) == [5e9, 1_700_000_000.25]
+
+
+def test_numpy_arrays_of_any_byte_order_and_strides(path):
+    state = [np.arange(6, dtype=">f4"), np.arange(6).reshape(2, 3).T, np.arange(6.0)[::-2]]
+    save(path, state)
+    np.testing.assert_equal(restore(path, state), state)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_slots_in_host_memory_stay_there(path, devices):
+    def offloaded(value):
+        state = shard(toy_state(value), devices, AxisType.Auto)
+        in_host = jax.tree.map(lambda x: x.sharding.with_memory_kind("pinned_host"), state.slots)
+        return state.replace(slots=jax.device_put(state.slots, in_host))
+
+    save(path, offloaded(1.0))
+    template = offloaded(0.0)
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), template
+    )
+    for form in (template, abstract):
+        restored = restore(path, form)
+        assert_same_bits(restored, toy_state(1.0))
+        assert {x.sharding.memory_kind for x in jax.tree.leaves(restored.slots)} == {"pinned_host"}
+        assert {x.sharding.memory_kind for x in jax.tree.leaves(restored.params)} == {"device"}
+
+
+def test_an_array_of_many_chunks_moves_to_a_mesh_that_cuts_across_them(path):
+    def spread(array, devices, spec):
+        mesh = jax.make_mesh((devices,), ("x",), (AxisType.Auto,))
+        return jax.device_put(array, NamedSharding(mesh, spec))
+
+    values = np.arange(3 * 1024 * 1030, dtype=np.int32).reshape(3 * 1024, 1030)
+    save(path, spread(values, 2, P("x")))
+    for template in (values, spread(values, 5, P(None, "x")), spread(values, 3, P("x"))):
+        assert np.array_equal(restore(path, template), values)
+
+
+def test_an_axis_of_prime_length_is_not_stored_in_crumbs(tmp_path):
+    save(tmp_path / "[a file for each chunk]", np.zeros((4099, 512), np.float32))
+    assert len(contents(tmp_path)) < 20
+
+
+def test_replicas_that_drifted_apart_are_saved_as_the_first(path):
+    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), P())
+    copies = [jax.device_put(np.full(8, i), d) for i, d in enumerate(sharding.mesh.devices, 1)]
+    drifted = jax.make_array_from_single_device_arrays((8,), sharding, copies)
+    save(path, drifted)
+    np.testing.assert_array_equal(restore(path, drifted), np.ones(8))
