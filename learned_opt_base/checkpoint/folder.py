@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from learned_opt_base.checkpoint.locations import local_folder, locate
+from learned_opt_base.checkpoint.lock import LOCK, busy, locked
 from learned_opt_base.checkpoint.manifest import MANIFEST, Manifest, check_replaceable
 
 _NEW_MANIFEST = f"{MANIFEST}-new"
@@ -30,7 +31,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Raises unless the path is free, empty, or a checkpoint."""
+        """Keeps other saves out. Raises unless the path is free, empty, or a checkpoint."""
         if (self.path / MANIFEST).is_file():
             check_replaceable(locate(self.path))
         elif self.path.exists() and not (
@@ -40,7 +41,12 @@ class CheckpointFolder:
                 f"Cannot save to {self.path}: it exists, and is neither a checkpoint nor an "
                 "empty folder. Nothing was changed."
             )
-        yield
+        workplace = self._workplace()
+        with locked(workplace, self.path):
+            if workplace != self._workplace():  # Another first save has just finished.
+                shutil.rmtree(workplace, ignore_errors=True)
+                raise busy(self.path)
+            yield
 
     def new_arrays(self) -> Path:
         """Where to write the arrays that `commit` will adopt."""
@@ -65,7 +71,7 @@ class CheckpointFolder:
         _flush(folder)
 
         for entry in folder.iterdir():
-            if _is_own(entry) and entry.name not in (MANIFEST, arrays.name):
+            if _is_own(entry) and entry.name not in (MANIFEST, LOCK, arrays.name):
                 # On NFS a reader can hold a file open. The next save tries again.
                 shutil.rmtree(entry, ignore_errors=True)
         if folder != self.path:
