@@ -1,7 +1,8 @@
 """What you subclass, and the tools that work on any optimizer."""
 
 from learned_opt_base.arguments import MomentDtype
-from learned_opt_base.checkpoint.restoring import restore
+from learned_opt_base.checkpoint.manager import CheckpointManager
+from learned_opt_base.checkpoint.restoring import restore, restore_params
 from learned_opt_base.checkpoint.saving import save
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.gate import Admission, Gate
@@ -32,6 +33,7 @@ from learned_opt_base.tools.optax_bridge import to_optax
 __all__ = [
     "AdapterSlots",
     "Admission",
+    "CheckpointManager",
     "Component",
     "Context",
     "Gate",
@@ -59,6 +61,7 @@ __all__ = [
     "get_count",
     "replace_frozen",
     "restore",
+    "restore_params",
     "save",
     "to_optax",
     "zero_moments",

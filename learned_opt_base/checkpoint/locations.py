@@ -37,3 +37,11 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
         f"{path} is not a URL that orbax takes. Give one such as 'gs://bucket/run', and as a "
         "string, since pathlib drops a slash."
     )
+
+
+def finished_steps(directory: epath.Path) -> dict[int, epath.Path]:
+    """The folder of each step that a manager has finished writing, oldest first."""
+    import orbax.checkpoint as ocp
+
+    found = ocp.path.step.standard_name_format().find_all(directory)
+    return dict(sorted((entry.step, entry.path) for entry in found))

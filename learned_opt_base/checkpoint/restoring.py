@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from etils import epath
+from flax import traverse_util
 
 from learned_opt_base.checkpoint import placing
-from learned_opt_base.checkpoint.locations import local_folder, locate
-from learned_opt_base.checkpoint.manifest import Manifest, read_manifest
+from learned_opt_base.checkpoint.locations import finished_steps, local_folder, locate
+from learned_opt_base.checkpoint.manifest import Manifest, find_manifest, read_manifest
 from learned_opt_base.checkpoint.processes import all_processes_or_none
 from learned_opt_base.checkpoint.reading import read_arrays
 from learned_opt_base.checkpoint.schema import (
@@ -19,6 +20,8 @@ from learned_opt_base.checkpoint.schema import (
     as_array,
     first_difference,
     flatten,
+    numpy_like,
+    params_path,
     under,
 )
 
@@ -28,6 +31,7 @@ _ANOTHER_STATE = (
     "The checkpoint at {path} is of another model or optimizer: {difference}. To change the "
     "optimizer, restore with the one that saved it, then call carry_over(old_opt, state, new_opt)."
 )
+_OTHER_PARAMS = "The parameters at {path} are of another model: {difference}."
 
 
 def restore(path: str | os.PathLike[str], template: State) -> State:
@@ -54,6 +58,33 @@ def restore_from(path: epath.Path, template: State) -> State:
     return _fill(path, manifest, flat)
 
 
+def restore_params(path: str | os.PathLike[str], template: Any = None) -> Any:
+    """Reads only the parameters of a checkpoint, whatever optimizer saved it.
+
+    Args:
+        path: a folder that `save` wrote, a `CheckpointManager`'s directory for its latest step, or
+            the folder of one of its steps. It may be a URL.
+        template: the parameters or their `jax.eval_shape`, which give the result its structure and
+            its shardings. Without one, the result is nested dicts of NumPy arrays.
+
+    Raises:
+        FileNotFoundError: there is no checkpoint at `path`.
+        ValueError: as for `restore`, or the checkpoint holds no state's `params`, or several.
+    """
+    with all_processes_or_none(path):
+        folder = locate(path)
+        if find_manifest(folder) is None and (steps := finished_steps(folder)):
+            folder = steps[max(steps)]
+        manifest = read_manifest(folder)
+        root = params_path(manifest.schema, folder)
+        saved = under(manifest.schema, root)
+        if template is None:
+            flat = _numpy_template(saved)
+        else:
+            flat = _fit(folder, saved, template, _OTHER_PARAMS)
+    return _fill(folder, manifest, flat, root)
+
+
 def _fit(path: epath.Path, saved: Schema, template: Any, mismatch: str) -> FlatState:
     """The template taken apart, once it is known to be built as the saved state was.
 
@@ -63,6 +94,11 @@ def _fit(path: epath.Path, saved: Schema, template: Any, mismatch: str) -> FlatS
     if difference := first_difference(saved, flat.schema, ignore=flat.num_steps_paths):
         raise ValueError(mismatch.format(path=path, difference=difference))
     return flat
+
+
+def _numpy_template(saved: Schema) -> FlatState:
+    leaves = {keys: leaf for keys in saved if (leaf := numpy_like(saved[keys])) is not None}
+    return flatten(leaves[()] if () in leaves else traverse_util.unflatten_dict(leaves))
 
 
 def _fill(path: epath.Path, manifest: Manifest, template: FlatState, root: Keys = ()) -> Any:

@@ -1,6 +1,9 @@
 """What a checkpoint records about a state, so that it opens only into one of the same build."""
 
 import dataclasses
+import json
+import os
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +72,32 @@ def first_difference(saved: Schema, template: Schema, ignore: frozenset[Keys]) -
 def under(schema: Schema, root: Keys) -> Schema:
     """The schema of the subtree at `root`."""
     return {keys[len(root) :]: entry for keys, entry in schema.items() if keys[: len(root)] == root}
+
+
+def params_path(schema: Schema, path: os.PathLike[str]) -> Keys:
+    """Where the parameters are: the outermost `params`, and a state's before a dict's."""
+
+    def rank(keys: Keys) -> tuple[int, bool]:
+        return len(keys), keys[:-1] not in schema
+
+    found = {keys[: keys.index("params") + 1] for keys in schema if "params" in keys}
+    best = min(map(rank, found), default=None)
+    outermost = sorted(keys for keys in found if rank(keys) == best)
+    if len(outermost) != 1:
+        held = f"several: {', '.join(map(show, outermost))}" if outermost else "none"
+        raise ValueError(
+            f"restore_params needs one `params`, but the checkpoint at {path} has {held}. "
+            "Read it with restore(path, template)."
+        )
+    return outermost[0]
+
+
+def numpy_like(entry: str) -> np.ndarray | None:
+    """An array that takes no memory, as the schema describes it. None for a class name."""
+    if (match := re.fullmatch(r"(.+)(\[[\d, ]*\])", entry)) is None:
+        return None
+    dtype = np.uint32 if match[1].startswith("key<") else np.dtype(match[1])
+    return np.broadcast_to(np.zeros((), dtype), json.loads(match[2]))
 
 
 def show(keys: Keys) -> str:

@@ -1,9 +1,11 @@
-"""Checkpoints with real processes: killed while saving, and saving together.
+"""Checkpoints with real processes: killed while saving, racing, and saving together.
 
 Each test runs a function of this file in new interpreters, through the last line.
 """
 
+import contextlib
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
@@ -21,12 +23,18 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from learned_opt_base import OptState, restore, save
+from learned_opt_base import CheckpointManager, OptState, restore, restore_params, save
 from learned_opt_base.objects.pytree import is_key
+from tests.learned_opt_base.checkpoint.states import flip_a_bit_of, noise
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 
 
 def run_together(function, *argument_lists):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(Path(__file__).parents[3]),
+    }
     processes = [
         subprocess.Popen(
             [sys.executable, __file__, function.__name__, *map(str, arguments)], env=environment
@@ -63,26 +71,35 @@ def die_before_change(count):
     sys.addaudithook(hook)
 
 
-def die_while_writing(folder):
+def die_while_writing(folder, arrays):
     """Kills this process when orbax's own threads have begun to write array data."""
 
     def watch():
-        while not any(folder.glob("*/*-new*/ocdbt.process_0/d/*")):
+        while not any(folder.glob(f"{arrays}/ocdbt.process_0/d/*")):
             time.sleep(0.0005)
         os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def kill_saves(root):
+def save_once(path, value):
+    save(path, filled(value))
+
+
+def save_in_background(path, value):
+    with CheckpointManager(path, keep=1) as manager:
+        manager.save(int(value), filled(value))
+
+
+def kill_saves(root, saver, unfinished_arrays):
     """Saves in copies of `root/start`, each killed one moment later, until a save survives."""
     import orbax.checkpoint  # noqa: F401  Imported once, for all the forks.
 
     for moment in itertools.count():
         folder = shutil.copytree(Path(root, "start"), Path(root, f"killed-{moment:02}"))
         if (child := os.fork()) == 0:
-            die_before_change(moment) if moment else die_while_writing(folder)
-            save(folder / "checkpoint", filled(2.0))
+            die_before_change(moment) if moment else die_while_writing(folder, unfinished_arrays)
+            globals()[saver](folder / "checkpoint", 2.0)
             os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (0, -signal.SIGKILL)
@@ -90,13 +107,13 @@ def kill_saves(root):
             return
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
+@needs_fork
 @pytest.mark.parametrize("first_save", [False, True])
 def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path, first_save):
     (tmp_path / "start").mkdir()
     if not first_save:
         save(tmp_path / "start" / "checkpoint", filled(1.0))
-    run_together(kill_saves, [tmp_path])
+    run_together(kill_saves, [tmp_path, "save_once", "*/*-new*"])
 
     found = []
     for folder in sorted(tmp_path.glob("killed-*")):
@@ -117,6 +134,67 @@ def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path, first_save
     assert [value for value, _ in itertools.groupby(found[1:])] == [before, 2.0]
     assert found[0] in (before, 2.0)
     assert found.count(before) >= 3
+
+
+@needs_fork
+def test_a_killed_background_save_leaves_the_latest_step_whole(tmp_path):
+    save_in_background(tmp_path / "start" / "checkpoint", 1.0)
+    run_together(kill_saves, [tmp_path, "save_in_background", "checkpoint/2*/arrays*"])
+
+    found = []
+    for folder in sorted(tmp_path.glob("killed-*/checkpoint")):
+        manager = CheckpointManager(folder)
+        found.append(manager.latest_step())
+        np.testing.assert_equal(manager.restore(filled(0.0)), filled(float(found[-1])))
+        save_in_background(folder, 3.0)
+        assert [entry.name for entry in folder.iterdir()] == ["3"]
+    assert [step for step, _ in itertools.groupby(found[1:])] == [1, 2]
+    assert found.count(1) >= 3
+
+
+def race(root, rounds):
+    """Two processes save to each path at once, and note the saves that returned."""
+    import orbax.checkpoint  # noqa: F401  Imported once, for both forks.
+
+    forking = multiprocessing.get_context("fork")
+    barrier = forking.Barrier(2, timeout=120)
+
+    def write(value):
+        for turn in range(int(rounds)):
+            barrier.wait()
+            time.sleep(0.01 * turn * (value - 1))
+            # The first of these is a path's first save, and the second replaces a checkpoint.
+            for attempt in ("first", "second"):
+                with contextlib.suppress(BlockingIOError):
+                    save(Path(root, f"path-{turn}"), filled(value))
+                    Path(root, f"returned-{turn}-{attempt}-{value}").touch()
+                barrier.wait()
+            with contextlib.suppress(BlockingIOError, ValueError):
+                with CheckpointManager(Path(root, f"steps-{turn}")) as manager:
+                    manager.save(1, filled(value))
+                Path(root, f"returned-{turn}-step-{value}").touch()
+
+    writers = [forking.Process(target=write, args=[value]) for value in (1.0, 2.0)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0, 0]
+
+
+@needs_fork
+def test_of_two_writers_one_wins_whole(tmp_path, rounds=4):
+    run_together(race, [tmp_path, rounds])
+    for turn in range(rounds):
+        assert any(tmp_path.glob(f"returned-{turn}-first-*"))
+        for kind, restored in {
+            "second": restore(tmp_path / f"path-{turn}", filled(0.0)),
+            "step": CheckpointManager(tmp_path / f"steps-{turn}").restore(filled(0.0)),
+        }.items():
+            np.testing.assert_equal(restored, filled(winner := restored["small"][0]))
+            assert (tmp_path / f"returned-{turn}-{kind}-{winner}").exists()
+        assert len(list(tmp_path.glob(f"returned-{turn}-step-*"))) == 1
+    assert not any(tmp_path.glob(".*"))
 
 
 def sharded_state(value, mesh):
@@ -171,9 +249,35 @@ def be_one_of_two(root, port, index):
     with pytest.raises(TypeError if mistaken else RuntimeError, match=r"is a str|in process 1"):
         save(path, "not a state" if mistaken else template)
 
+    # Only process 1 reads the damaged rows, and both refuse them.
+    rows = jax.ShapeDtypeStruct((8, 256), np.uint32, sharding=NamedSharding(mesh, P("x")))
+    with pytest.raises(ValueError, match="'rows' do not match their checksum"):
+        restore(Path(root, "damaged"), {"rows": rows})
+    use_a_manager_together(Path(root, "steps"), mesh)
+
+
+def use_a_manager_together(directory, mesh):
+    template = sharded_state(0, mesh)
+    with CheckpointManager(directory, keep=2) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, sharded_state(step, mesh))
+        assert_same_shards(manager.restore(template), sharded_state(3, mesh))
+        assert_same_shards(
+            restore_params(directory, template.params), sharded_state(3, mesh).params
+        )
+
+        if jax.process_index() == 0:
+            (directory / "3" / "arrays" / "manifest.ocdbt").unlink()
+        with pytest.raises(ValueError, match=r"step 3.*Earlier: step 2"):
+            manager.restore(template)
+        manager.save(3, sharded_state(4, mesh))
+
 
 def test_two_processes_exchange_checkpoints_with_one(tmp_path):
     save(tmp_path / "by_one", sharded_state(1, line_of(2)))
+    rows = jax.device_put(noise(0), NamedSharding(line_of(2), P("x")))
+    save(tmp_path / "damaged", {"rows": rows})
+    flip_a_bit_of(noise(0)[6:], tmp_path / "damaged")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -182,6 +286,8 @@ def test_two_processes_exchange_checkpoints_with_one(tmp_path):
     assert any((tmp_path / "by_two").glob("*/ocdbt.process_1")), "each writes its own shards"
     restored = restore(tmp_path / "by_two", sharded_state(0, line_of(2)))
     assert_same_shards(restored, sharded_state(3, line_of(2)))
+    restored = CheckpointManager(tmp_path / "steps").restore(sharded_state(0, line_of(2)))
+    assert_same_shards(restored, sharded_state(4, line_of(2)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,29 @@
+"""Stored checkpoints of each format. `test_built_ins.py` continues runs from those of format 1."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+from jax.sharding import AxisType
+
+from learned_opt_base import restore
+from tests.data.checkpoints.write_format_2 import ARCHIVE, every_kind_of_array
+from tests.learned_opt_base.checkpoint.states import assert_same_bits, flip_a_bit_of, shard
+
+
+def test_the_released_checkpoints_were_not_rewritten():
+    for family in ("adam", "int8_adam", "soap", "gates", "subclass"):
+        manifest = zipfile.Path(ARCHIVE.with_name(f"{family}.zip"), "learned_opt_base.json")
+        assert json.loads(manifest.read_text())["format_version"] == 1
+
+
+@pytest.mark.parametrize("path", ["saved", "steps/7"])
+def test_format_2_opens_and_is_checked(tmp_path, path):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    state = every_kind_of_array()
+    template = state.replace(params=shard(state.params, 2, AxisType.Auto))
+    assert_same_bits(restore(tmp_path / path, template), state)
+    flip_a_bit_of(state.slots["noise"], tmp_path / path)
+    with pytest.raises(ValueError, match="'slots/noise' do not match their checksum"):
+        restore(tmp_path / path, template)

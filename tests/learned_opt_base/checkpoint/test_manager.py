@@ -1,0 +1,189 @@
+"""`CheckpointManager` in one process. `test_processes.py` has kills, races and two processes."""
+
+import shutil
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType
+
+from learned_opt_base import CheckpointManager, restore, save
+from tests.learned_opt_base.checkpoint.states import (
+    SignSlots,
+    assert_same_bits,
+    contents,
+    flip_a_bit_of,
+    noise,
+    odd_state,
+    shapes,
+    shard,
+    toy_state,
+)
+
+
+def names(folder):
+    return sorted(entry.name for entry in folder.iterdir())
+
+
+def noisy(step):
+    return {"w": noise(step)}
+
+
+@pytest.fixture
+def run(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, noisy(step))
+    return tmp_path
+
+
+@pytest.fixture
+def writing_may_begin(monkeypatch):
+    """Holds back orbax's background work, up to the point where it would take effect."""
+    event, write = threading.Event(), ocp.path.atomicity.AtomicRenameTemporaryPath.create
+
+    async def create(self, *args, **kwargs):
+        assert event.wait(60)
+        return await write(self, *args, **kwargs)
+
+    monkeypatch.setattr(ocp.path.atomicity.AtomicRenameTemporaryPath, "create", create)
+    yield event
+    event.set()
+
+
+@pytest.mark.parametrize(
+    ("background", "keep", "kept"), [(True, 2, ["10", "9"]), (False, None, ["0", "10", "9"])]
+)
+def test_keeps_the_latest_steps(tmp_path, background, keep, kept):
+    directory = tmp_path / "run [1]"
+    with CheckpointManager(directory, keep, background) as manager:
+        assert manager.latest_step() is None
+        assert not directory.exists()
+        for step in (0, 9, 10):
+            manager.save(jnp.int32(step), toy_state(float(step)))
+            assert manager.latest_step() == step
+        assert_same_bits(manager.restore(toy_state()), toy_state(10.0))
+        assert_same_bits(manager.restore(toy_state(), step=9), toy_state(9.0))
+    assert names(directory) == kept
+    assert_same_bits(restore(directory / "9", toy_state()), toy_state(9.0))
+
+
+def test_takes_what_save_takes_and_refuses_what_restore_refuses(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(1, odd_state(1))
+        assert_same_bits(manager.restore(shapes(odd_state(0))), odd_state(1))
+        with pytest.raises(TypeError, match="'name' is a str"):
+            manager.save(2, {"name": "adam"})
+        manager.save(2, toy_state())
+        assert manager.restore(toy_state(num_steps=200)).num_steps == 200
+        with pytest.raises(ValueError, match=r"'slots'.*HeavyBallSlots.*SignSlots.*carry_over"):
+            manager.restore(toy_state(slots=SignSlots))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_state_may_be_donated_as_soon_as_save_returns(tmp_path, writing_may_begin, devices):
+    def fresh():
+        return {"jax": shard(jnp.asarray(noise(0)) + 0, devices, AxisType.Auto), "numpy": noise(1)}
+
+    state = fresh()
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(1, state)
+        jax.jit(jnp.invert, donate_argnums=0)(state["jax"]).block_until_ready()
+        state["numpy"][:] = 0
+        assert manager.latest_step() == 1
+        assert CheckpointManager(tmp_path).latest_step() is None
+        with pytest.raises(BlockingIOError):
+            CheckpointManager(tmp_path).save(1, fresh())
+        writing_may_begin.set()
+        assert_same_bits(manager.restore(fresh()), fresh())
+
+
+def test_a_failed_background_save_raises_once_and_loses_nothing(run, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with CheckpointManager(run, keep=1) as manager:
+        with monkeypatch.context() as patch:
+            patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", full_disk)
+            manager.save(4, noisy(4))
+            with pytest.raises(OSError, match="No space"):
+                manager.wait()
+        assert manager.latest_step() == 3
+        assert_same_bits(manager.restore(noisy(0), step=1), noisy(1))
+        manager.save(4, noisy(4))
+    assert names(run) == ["4"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda step: flip_a_bit_of(noise(3), step), "'w' do not match their checksum"),
+        (lambda step: shutil.rmtree(step / "manifest"), "learned_opt_base.json is missing"),
+        (lambda step: shutil.rmtree(step / "arrays"), "could not be read"),
+        (lambda step: [(step / file).write_text("{") for file in contents(step)], "cut short"),
+    ],
+)
+def test_a_damaged_newest_step_is_named_and_can_be_saved_again(run, damage, cause):
+    damage(run / "3")
+    with CheckpointManager(run) as manager:
+        with pytest.raises(ValueError, match=rf"step 3\. .*{cause}.* Earlier: steps 1, 2\."):
+            manager.restore(noisy(0))
+        assert_same_bits(manager.restore(noisy(0), step=2), noisy(2))
+        manager.save(3, noisy(4))
+        assert_same_bits(manager.restore(noisy(0)), noisy(4))
+    assert names(run) == ["1", "2", "3"]
+
+
+def test_a_save_is_never_skipped_in_silence(run):
+    before = contents(run)
+    with CheckpointManager(run) as manager:
+        for step, later in ((3, "step 3"), (2, "steps 2, 3")):
+            with pytest.raises(ValueError, match=f"Cannot save step {step}.* has {later} already"):
+                manager.save(step, noisy(0))
+    assert contents(run) == before
+
+
+def test_missing_steps(run):
+    with pytest.raises(FileNotFoundError, match=r"no step 7 in .* It has steps 1, 2, 3"):
+        CheckpointManager(run).restore(noisy(0), step=7)
+    with pytest.raises(FileNotFoundError, match="no step in"):
+        CheckpointManager(run / "new").restore(noisy(0))
+
+
+def test_managers_see_each_others_steps(tmp_path):
+    first, second = (CheckpointManager(tmp_path, keep=2, background=False) for _ in range(2))
+    for step, (writer, reader) in enumerate([(first, second), (second, first)] * 2):
+        writer.save(step, noisy(step))
+        assert reader.latest_step() == step
+    assert names(tmp_path) == ["2", "3"]
+
+
+def test_goes_on_from_numbered_folders_that_save_wrote(tmp_path):
+    save(tmp_path / "1", noisy(1))
+    (tmp_path / "logs").mkdir()
+    with CheckpointManager(tmp_path, keep=1) as manager:
+        assert_same_bits(manager.restore(noisy(0)), noisy(1))
+        manager.save(2, noisy(2))
+    assert names(tmp_path) == ["2", "logs"]
+
+
+def test_directories_that_hold_something_else(tmp_path):
+    save(tmp_path / "one", noisy(1))
+    with pytest.raises(FileExistsError, match="one checkpoint, not a folder of steps"):
+        CheckpointManager(tmp_path / "one")
+    (tmp_path / "photos" / "2024").mkdir(parents=True)
+    with pytest.raises(FileExistsError, match="2024 is not a checkpoint"):
+        CheckpointManager(tmp_path / "photos", keep=1).save(3000, noisy(1))
+    assert names(tmp_path / "photos") == ["2024"]
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(ValueError, match="keep must be at least 1"):
+        CheckpointManager(tmp_path, keep=0)
+    with pytest.raises(ValueError, match="step must be 0 or more"):
+        CheckpointManager(tmp_path).save(-1, np.zeros(1))
+    with pytest.raises(TypeError, match="step must be an integer, not OptState"):
+        CheckpointManager(tmp_path).save(toy_state(), 1)
