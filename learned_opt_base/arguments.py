@@ -31,7 +31,7 @@ def number(allowed: str, accepts: Callable[[float], bool]) -> Check:
             raise ValueError
         return value
 
-    return Check(allowed, convert)
+    return Check(allowed, convert, is_number=True)
 
 
 def integer(minimum: int, *, traceable: bool = False, maximum: float = math.inf) -> Check:

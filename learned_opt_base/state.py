@@ -37,6 +37,17 @@ class OptState(struct.PyTreeNode):
     slots: Tree
 
 
+class CarriedState(OptState):
+    """The state from `carry_over`, once some leaves have begun to train later than the run.
+
+    Attributes:
+        starts: For each group of such leaves, the real step at which they began, by path. A
+            group's name is the number of its rule in the nesting, a dot, and a number of its own.
+    """
+
+    starts: dict[str, dict[str, jax.Array]]
+
+
 class StatelessState(struct.PyTreeNode):
     """A state for a direct subclass of `Optimizer` that remembers nothing."""
 

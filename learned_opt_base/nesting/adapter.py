@@ -111,11 +111,11 @@ class _SubclassAdapter(Adapter):
         spoiled = jnp.any(jnp.asarray([jnp.any(a != b) for a, b in zip(kept, given)]))
         return then(outcome._replace(real=real, spoiled=spoiled))
 
-    def _before_set_params(self, node: Node) -> AdapterSlots:
-        if not isinstance(state := node.own.state, OptState):
-            return node.own
-        slots = node.parts[0].fold(lambda inner: inner.opt._before_set_params(inner))
-        return AdapterSlots(state.replace(slots=slots))
+    def _fold(self, node: Node, own: Callable[[Node], Tree]) -> Tree:
+        if not isinstance(state := node.own and node.own.state, OptState):
+            return own(node)
+        inner = node.parts[0]
+        return AdapterSlots(state.replace(iteration=inner.ctx.iteration, slots=inner.fold(own)))
 
 
 def composable(opt: Optimizer) -> Composable:

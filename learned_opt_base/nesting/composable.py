@@ -61,7 +61,11 @@ class Composable(Nestable):
             return state.replace(params=params)
         root = unfold_state(self, state)
         slots = root.fold(lambda node: node.opt._before_set_params(node))
-        params = tree_checks.replacement(state.params, params, "new parameter", state.iteration)
+        try:
+            params = tree_checks.replacement(state.params, params, "new parameter", state.iteration)
+        except ValueError as error:
+            error.add_note("To add, drop or grow a leaf, call carry_over(opt, state, opt, params).")
+            raise
         placed = map(sharding.place_like, jax.tree.leaves(params), root.layout.params)
         state = state.replace(
             params=root.layout.rebox(placed),
@@ -88,8 +92,7 @@ class Composable(Nestable):
     def metrics(self, state: OptState) -> dict[str, jax.Array]:
         """`step`, the `learning_rate` of the next step, and what the wrappers report."""
         try:
-            root = unfold_state(self, state)
-            metrics = root.opt._metrics(root)
+            metrics = unfold_state(self, state).plain_metrics()
         except ValueError as error:  # Only a hook that maps over the leaves needs them.
             if _is_taken_out(state.params):
                 raise _no_params("metrics") from error

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 
 from learned_opt_base import selectors
+from learned_opt_base.nesting import settings
 from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arrays, split_arrays
 from learned_opt_base.precision.rounding import hash_name
 from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
@@ -150,6 +151,10 @@ class Context:
         """In `transform_step`: the gradient that `opt` saw."""
         raise AttributeError("ctx.grad exists only in Wrapper.transform_step")
 
+    def previous_setting(self, name: str) -> Any:
+        """In a hook that gets slots: a float field as it was one real step earlier."""
+        raise AttributeError("ctx.previous_setting exists only in the hooks that get slots")
+
     def select(self, selector: AnySelector | None, params: Tree) -> Tree:
         """A bool for each leaf of `params`. None selects them all."""
         if selector is None:
@@ -187,6 +192,9 @@ class Context:
         layout = self._layout
         return layout.map(lambda x, p: cast(x, compute_dtype(p.dtype)), tree, layout.whole)
 
+    def _read_settings(self, opt: Any, step: Any, total: Any) -> Any:
+        return settings.at_step(opt, step, total)
+
     def _paths_of(self, tree: Tree) -> Tree:
         return self._layout.map(lambda _, path: path, tree, self.paths)
 
@@ -194,6 +202,13 @@ class Context:
         """For running `init_slots` again, only to see what it makes."""
         key = jax.random.key(0) if self.key is None else self.key
         return Context.of(self, _layout=layout, key=key)
+
+
+class OutlineContext(Context):
+    """For looking at a nesting outside any run."""
+
+    def _read_settings(self, opt: Any, step: Any, total: Any) -> Any:
+        return settings.at_peak(opt)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -222,6 +237,11 @@ class SlotContext(Context):
     """For the hooks that get slots."""
 
     _storage: SlotStorage
+    _starts: list[dict[str, jax.Array]]
+    _previous: Callable[[str], Any]
+
+    def previous_setting(self, name: str) -> Any:
+        return self._previous(name)
 
     def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
         return self._layout.map(self._storage.as_stored, self.map_leaves(f, slots, *rest), slots)

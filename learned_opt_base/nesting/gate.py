@@ -45,13 +45,30 @@ class Gate(Wrapper):
     def admit(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Admission, Tree]:
         """The decision and the new slots."""
 
+    @hook
+    def calls_per_step(self) -> int:
+        """How many calls it gathers for one step, when it turns none away as bad."""
+        return 1
+
+    @hook
+    def steps_to_come(self, slots: Tree, ctx: Context) -> Any:
+        """The steps that `opt` will still take, or None to go by `inner_context`."""
+        return None
+
     def _is_gate(self) -> bool:
         return True
 
-    def _inner_node(self, params: Tree, ctx: Context, slots: GateSlots | None) -> Node:
+    def _inner_node(
+        self, own: Tree, params: Tree, ctx: Context, inner_ctx: Context, slots: Tree
+    ) -> Node:
         if slots is not None:
-            ctx, slots = ctx.replace(iteration=slots.steps), slots.inner
-        return super()._inner_node(params, ctx, slots)
+            to_come = self.steps_to_come(own, ctx)
+            total = inner_ctx.num_steps if to_come is None else slots.steps + to_come
+            inner_ctx, slots = (
+                inner_ctx.replace(iteration=slots.steps, num_steps=total),
+                slots.inner,
+            )
+        return super()._inner_node(own, params, ctx, inner_ctx, slots)
 
     def _fold_inner(self, inner: Node, own: Callable[[Node], Tree]) -> GateSlots:
         return GateSlots(inner.ctx.iteration, inner.fold(own))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from learned_opt_base import arguments, selectors
-from learned_opt_base.nesting import tree_checks
+from learned_opt_base.nesting import settings, tree_checks
 from learned_opt_base.nesting.context import Context, InitContext
 from learned_opt_base.nesting.protocol import Nestable, Node, Outcome
 from learned_opt_base.objects.component import runs_no_user_code
@@ -28,6 +28,7 @@ def unfold(opt: Nestable, ctx: Context, slots: Tree = None) -> Node:
     trainable = tree_checks.trainable(ctx._layout)
     root = Node(opt, trainable, ctx, slots)
     root.hide_frozen()
+    root.follow_real_steps()
     tree_checks.check_trainable_dtypes(root.layout, root.params)
     if not root.leaves and (paths := jax.tree.leaves(ctx._paths_of(trainable))):
         ctx.warn(f"Nothing trains: {some_paths(paths)} are all frozen. Narrow the mask")
@@ -37,7 +38,12 @@ def unfold(opt: Nestable, ctx: Context, slots: Tree = None) -> Node:
 def unfold_state(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> Node:
     iteration, num_steps = unbox((state.iteration, state.num_steps))
     ctx = Context(iteration, num_steps, key, state.state, kwargs or {}, Layout(state.params))
-    return unfold(opt, ctx, unbox(state.slots))
+    root = unfold(opt, ctx, unbox(state.slots))
+    if starts := unbox(getattr(state, "starts", None)):
+        rules = root.rules
+        for name, group in starts.items():
+            rules[int(name.partition(".")[0])].starts.append(group)
+    return root
 
 
 def start(
@@ -57,6 +63,9 @@ def start(
     root.treatments()
     if any(isinstance(node, Schedule) for node in walk(opt)):
         _ = root.rates  # A schedule that does not fit the run raises now.
+    for node in root.walk():
+        if settings.scheduled(node.given):
+            settings.check_ranges(node.given, node.clock[1])
 
     def first_slots(node: Node) -> Tree:
         slots = node.first_slots(node.params, node.ctx)
@@ -213,5 +222,5 @@ def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = 
         )
         raise ValueError(
             f"This state does not come from the init of this optimizer ({nesting}) for these "
-            "parameters. A change during a run must leave the same slots for the same leaves"
+            "parameters. To change either during a run, call carry_over(old_opt, state, new_opt)"
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from learned_opt_base.nesting import settings
 from learned_opt_base.nesting.context import Context, SlotContext
 from learned_opt_base.nesting.hooks import hook, overrides, warn_of_foreign_hooks
 from learned_opt_base.objects.component import Component
@@ -43,6 +44,10 @@ class Nestable(Optimizer, Component):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         warn_of_foreign_hooks(cls)
+        cls._checks = {name: settings.or_scheduled(check) for name, check in cls._checks.items()}
+
+    def _validate(self) -> None:
+        Component._validate(settings.at_peak(self))
 
     @hook
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
@@ -110,23 +115,31 @@ class Node:
     """One optimizer in its place in a nesting, for the length of one call.
 
     Attributes:
-        opt: The optimizer.
+        given: The optimizer.
+        opt: The same, with a number for each scheduled setting.
         params: The leaves that it sees, with None for the others.
         ctx: Its context.
         own: Its own slots, as stored.
         parts: The nodes directly inside it.
         is_gated: Whether some calls may take no step.
+        starts: For a rule, the groups of leaves that began late: by path, the step at which.
     """
 
     def __init__(self, opt: Nestable, params: Tree, ctx: Context, slots: Tree = None) -> None:
-        self.opt, self.params, self.ctx, self.layout = opt, params, ctx, ctx._layout
-        self.own, self.parts = opt._unfold(params, ctx, slots)
+        self.given, self.params, self.ctx, self.layout = opt, params, ctx, ctx._layout
+        self.opt = ctx._read_settings(opt, ctx.iteration, ctx.num_steps)
+        self.own, self.parts = self.opt._unfold(params, ctx, slots)
+        self.starts: list[dict[str, jax.Array]] = []
         self.is_gated: bool = opt._is_gate() or any(part.is_gated for part in self.parts)
 
     def walk(self) -> Iterator["Node"]:
         yield self
         for part in self.parts:
             yield from part.walk()
+
+    @property
+    def rules(self) -> list["Node"]:
+        return [node for node in self.walk() if not node.parts]
 
     @property
     def leaves(self) -> set[int]:
@@ -138,6 +151,13 @@ class Node:
             for node in self.walk():
                 node.params = self.layout.keep(node.params, trained)
 
+    def follow_real_steps(self) -> None:
+        """Reads again the settings that stand outside a gate, now that its count is known."""
+        for part in self.parts if self.is_gated else ():
+            part.follow_real_steps()
+        if self.is_gated and settings.scheduled(self.given):
+            self.opt = self.ctx._read_settings(self.given, *self.clock)
+
     def fold(self, own: Callable[["Node"], Tree] = lambda node: node.own) -> Tree:
         return self.opt._fold(self, own)
 
@@ -147,7 +167,16 @@ class Node:
     def open(self) -> tuple[SlotStorage, Context]:
         """Its own slots for the hooks, and their context."""
         storage = SlotStorage(self.own, self.ctx.iteration, type(self.opt).__name__)
-        return storage, SlotContext.of(self.ctx, _storage=storage)
+        ctx = SlotContext.of(
+            self.ctx, _storage=storage, _starts=self.starts, _previous=self._before
+        )
+        return storage, ctx
+
+    def _before(self, name: str) -> Any:
+        if (setting := settings.scheduled(self.given).get(name)) is None:
+            return getattr(self.opt, name)
+        step, total = self.clock
+        return settings.value_at(setting, step - (step > 0), total)
 
     def treatments(self) -> Tree:
         return self.opt.annotate(self.opt._treatments(self), self.params, self.ctx)
@@ -160,20 +189,25 @@ class Node:
     @property
     def clock(self) -> tuple[Any, Any]:
         """The real steps so far and in all. Where the leaves differ, the first one counts."""
-        rates = self.layout.flatten(Nestable._rates(self.opt, self)) if self.is_gated else ()
-        source = next(filter(None, rates), self.ctx)
-        return source.iteration, source.num_steps
+        if not self.is_gated:
+            return self.ctx.iteration, self.ctx.num_steps
+        rate = next(filter(None, self.layout.flatten(Nestable._rates(self.opt, self))), None)
+        return self.parts[0].clock if rate is None else (rate.iteration, rate.num_steps)
+
+    def plain_metrics(self) -> dict[str, jax.Array]:
+        read = {name: getattr(self.opt, name) for name in settings.scheduled(self.given)}
+        return self.opt._metrics(self) | read
 
     def metrics(self) -> dict[str, jax.Array]:
         """What the optimizer around this one is told, also if a subclass overrides `metrics`."""
         if overrides(self.opt, "metrics"):
-            return dict(self.opt.metrics(self._as_state()))
-        return self.opt._metrics(self)
+            return dict(self.given.metrics(self._as_state()))
+        return self.plain_metrics()
 
     def average(self) -> Tree:
         """The same for `eval_params`."""
         if overrides(self.opt, "eval_params"):
-            return self.opt.eval_params(self._as_state())
+            return self.given.eval_params(self._as_state())
         return self.opt._average(self)
 
     def _as_state(self) -> OptState:

@@ -13,6 +13,7 @@ from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.composable import Remembering
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.hooks import hook
+from learned_opt_base.nesting.late_leaves import each_on_its_own_clock
 from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.nesting.treatment import Treatment
 from learned_opt_base.numerics import scale
@@ -102,13 +103,20 @@ class UpdateRule(StepRule):
     def compute_step(
         self, slots: Tree, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, Tree]:
+        direction, slots = each_on_its_own_clock(
+            self._checked_direction, self.init_slots, slots, grad, params, ctx
+        )
+        return scale(direction, self._rate(ctx).value), slots
+
+    def _checked_direction(
+        self, slots: Tree, grad: Tree, params: Tree, ctx: Context
+    ) -> tuple[Tree, Tree]:
         result = self.direction(slots, grad, params, ctx)
         direction, slots = tree_checks.with_slots(result, self, "direction")
         tree_checks.check_like(
             ctx._layout, direction, params, f"direction of {type(self).__name__}"
         )
-        direction = ctx.map_whole(lambda p, d: cast(d, p.dtype), params, direction)
-        return scale(direction, self._rate(ctx).value), slots
+        return ctx.map_whole(lambda p, d: cast(d, p.dtype), params, direction), slots
 
     def learning_rates(self) -> list[AnyRate | None]:
         return [self.learning_rate]

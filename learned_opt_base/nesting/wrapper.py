@@ -102,10 +102,12 @@ class Wrapper(Remembering):
         if (frozen := self.frozen_leaves(params, ctx)) is not None:
             params = ctx.map_whole(lambda p, is_frozen: None if is_frozen else p, params, frozen)
         inner_ctx = self.inner_context(params, ctx).replace(_depth=ctx._depth + 1)
-        return own, [self._inner_node(params, inner_ctx, slots)]
+        return own, [self._inner_node(own, params, ctx, inner_ctx, slots)]
 
-    def _inner_node(self, params: Tree, ctx: Context, slots: Tree) -> Node:
-        return Node(composable(self.opt), params, ctx, slots)
+    def _inner_node(
+        self, own: Tree, params: Tree, ctx: Context, inner_ctx: Context, slots: Tree
+    ) -> Node:
+        return Node(composable(self.opt), params, inner_ctx, slots)
 
     def _fold(self, node: Node, own: Callable[[Node], Tree]) -> Tree:
         inner = self._fold_inner(node.parts[0], own)

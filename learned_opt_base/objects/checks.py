@@ -48,11 +48,15 @@ class Check:
         convert: Returns the value to keep. It raises `TypeError` for the wrong kind of value and
             `ValueError` for a wrong value of the right kind, with an optional hint as the message.
         unless_none: For an optional argument, the check of the values other than None.
+        is_number: Whether it takes one float, from an interval.
+        unless_scheduled: For an argument that also takes a schedule, the check of its values.
     """
 
     allowed: str
     convert: Callable[[Any], Any]
     unless_none: "Check | None" = None
+    is_number: bool = dataclasses.field(default=False, kw_only=True)
+    unless_scheduled: "Check | None" = dataclasses.field(default=None, kw_only=True)
 
     def apply(self, owner: str, name: str, value: Any) -> Any:
         try:
@@ -100,4 +104,4 @@ def _plain_float(value: Any) -> Any:
 
 
 # For a field annotated plain `float`: an int becomes a leaf like any other value of it.
-PLAIN_FLOAT = Check("a number", _plain_float)
+PLAIN_FLOAT = Check("a number", _plain_float, is_number=True)

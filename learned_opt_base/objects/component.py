@@ -130,11 +130,14 @@ class Component(Pytree, metaclass=_SealsInstances):
         for field in getattr(self, "__dataclass_fields__", {}).values():
             if field.metadata.get("added") and getattr(self, field.name) is field.default:
                 vars(self).pop(field.name, None)
+        self._validate()
+        object.__setattr__(self, "_flat", self._flatten())
+        return self
+
+    def _validate(self) -> None:
         for cls in reversed(type(self).__mro__):
             if "validate" in vars(cls):
                 vars(cls)["validate"](self)
-        object.__setattr__(self, "_flat", self._flatten())
-        return self
 
     def _is_static(self, name: str) -> bool:
         field = getattr(self, "__dataclass_fields__", {}).get(name)

@@ -24,6 +24,10 @@ class Encoded(struct.PyTreeNode, abc.ABC):
         """`value` in the same code."""
 
 
+def is_encoded(node: object) -> bool:
+    return isinstance(node, Encoded)
+
+
 MIN_INT8_SIZE = 8192
 _MIN_BLOCK = 128
 # A code keeps from 10 down to 2 of float32's 23 mantissa bits.

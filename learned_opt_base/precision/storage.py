@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from learned_opt_base.objects.pytree import Tree
-from learned_opt_base.precision.encoding import MIN_INT8_SIZE, Encoded, Int8
+from learned_opt_base.precision.encoding import MIN_INT8_SIZE, Int8, is_encoded
 from learned_opt_base.precision.rounding import HALF_PRECISION, Seed, round_stochastically
 from learned_opt_base.trees.paths import quote_path, spell_path
 
@@ -62,10 +62,6 @@ def store(value: Any, dtype: Any, step: Any, name: str) -> jax.Array:
     return cast(value, dtype)
 
 
-def _is_encoded(node: object) -> bool:
-    return isinstance(node, Encoded)
-
-
 # One for each class, since jax takes two dataclasses with equally many fields for the same.
 _compiled = functools.cache(jax.jit)
 
@@ -75,9 +71,9 @@ class SlotStorage:
 
     def __init__(self, slots: Tree, step: Any, owner: str) -> None:
         self._slots, self._step, self._owner = slots, step, owner
-        self._stored, self._treedef = jax.tree.flatten(slots, _is_encoded)
+        self._stored, self._treedef = jax.tree.flatten(slots, is_encoded)
         self._loaded = [
-            _compiled(type(x).decode)(x) if _is_encoded(x) else cast(x, compute_dtype(x.dtype))
+            _compiled(type(x).decode)(x) if is_encoded(x) else cast(x, compute_dtype(x.dtype))
             for x in self._stored
         ]
         self._position = {id(x): i for i, x in enumerate(self._loaded)}
@@ -93,7 +89,7 @@ class SlotStorage:
             is_alike = len({jax.tree.structure(new), jax.tree.structure(old)}) == 1
             return jax.tree.map(self.as_stored, new, old) if is_alike else new
         position = self._position.get(id(old))
-        if position is None or _is_encoded(self._stored[position]):
+        if position is None or is_encoded(self._stored[position]):
             return new
         stored = self._store_leaf(position, new)
         loaded = cast(stored, old.dtype)
@@ -112,7 +108,7 @@ class SlotStorage:
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        flat = jax.tree.leaves_with_path(self._slots, _is_encoded)
+        flat = jax.tree.leaves_with_path(self._slots, is_encoded)
         return [spell_path(keys) for keys, _ in flat]
 
     def _store_leaf(self, position: int, value: Any) -> Any:
@@ -125,6 +121,6 @@ class SlotStorage:
                 f"{quote_path(self._paths[position])} from {shape} to {jnp.shape(value)}"
             )
         name = f"slots/{self._paths[position]}"
-        if _is_encoded(stored):
+        if is_encoded(stored):
             return _compiled(type(stored).encode)(stored, value, Seed.of(self._step, name))
         return store(value, stored.dtype, self._step, name)

@@ -53,6 +53,7 @@ def check_optimizer(opt: Optimizer, params: Tree = None) -> None:
     """
     opt = OPTIMIZER.apply("check_optimizer", "opt", opt)
     with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*calls left over")
         if params is None:
             warnings.filterwarnings("ignore", "The pattern")
         with _part(opt, "init", _PASS_PARAMS if params is None else ""):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.adapter import call_with_known, composable
-from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.context import OutlineContext
 from learned_opt_base.nesting.outermost import unfold, unfold_state
 from learned_opt_base.objects.pytree import Tree, is_array, walk
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
@@ -31,11 +31,11 @@ def describe(opt: Optimizer, params: Tree, num_steps: int | None = None) -> Desc
         num_steps: If given, the schedules are checked against it.
     """
     opt = OPTIMIZER.apply("describe", "opt", opt)
-    if num_steps is None and any(isinstance(node, Schedule) for node in walk(opt)):
-        num_steps = MOST_CALLS  # Longer than any warm-up. No schedule's value is shown.
-    specs, state_bytes = _trace_init(opt, params, num_steps)
+    is_open = num_steps is None and any(isinstance(node, Schedule) for node in walk(opt))
+    total = MOST_CALLS if is_open else num_steps  # Longer than any warm-up.
+    specs, state_bytes = _trace_init(opt, params, num_steps, is_open)
     layout = Layout(specs)
-    root = unfold(composable(opt), Context(0, num_steps, None, None, {}, layout))
+    root = unfold(composable(opt), OutlineContext(0, total, None, None, {}, layout))
     treatments = layout.flatten(root.treatments())
     rows = tuple(
         Row(str(path), spec.shape, spec.dtype, treatment, state_bytes[index])
@@ -47,7 +47,7 @@ def describe(opt: Optimizer, params: Tree, num_steps: int | None = None) -> Desc
 
 
 def _trace_init(
-    opt: Optimizer, params: Tree, num_steps: int | None
+    opt: Optimizer, params: Tree, num_steps: int | None, is_open: bool
 ) -> tuple[Tree, collections.Counter[int | None]]:
     """The parameters' shapes, and the bytes that `init` adds for each of them, or for none."""
     leaves, treedef = jax.tree.flatten(params)
@@ -60,7 +60,9 @@ def _trace_init(
     state_bytes: collections.Counter[int | None] = collections.Counter()
 
     def kept(params: Tree) -> tuple[Any, Tree]:
-        state = call_with_known(opt.init, params, num_steps=num_steps, key=jax.random.key(0))
+        # Traced, a length that is made up gives no cause for an error or a warning.
+        total = jnp.add(MOST_CALLS, 0) if is_open else num_steps
+        state = call_with_known(opt.init, params, num_steps=total, key=jax.random.key(0))
         return state, unbox(state.slots if isinstance(state, OptState) else state)
 
     def init(tracers: dict[int, jax.Array]) -> Tree:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from learned_opt_base.nesting.adapter import composable
-from learned_opt_base.nesting.context import Context
+from learned_opt_base.nesting.context import OutlineContext
 from learned_opt_base.nesting.protocol import Node
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
@@ -46,7 +46,7 @@ def replace_frozen(opt: Optimizer, tree: Tree, replacement: Any) -> Tree:
     )
 
 
-class _AnyRank(Context):
+class _AnyRank(OutlineContext):
     """Lets a scalar, such as a norm, stand for a stacked leaf."""
 
     def with_layer_axes(self, layer_axes: Tree) -> Self:

@@ -91,6 +91,10 @@ class Layout:
         hidden = [spell_path(keys) for keys, leaf in flat if leaf is None]
         return self.paths and self.paths + hidden
 
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: param.shape for path, param in zip(self.paths, self.params)}
+
     @property
     def whole(self) -> Tree:
         """All the parameters, none hidden."""

@@ -1,0 +1,49 @@
+"""Leaves that began to train later than the run count their own steps, for bias correction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from learned_opt_base.nesting.context import Context
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.precision.encoding import is_encoded
+
+Direction = Callable[[Tree, Tree, Tree, Context], tuple[Tree, Tree]]
+
+
+def each_on_its_own_clock(
+    direction: Direction,
+    init_slots: Callable[[Tree, Context], Tree],
+    slots: Tree,
+    grad: Tree,
+    params: Tree,
+    ctx: Context,
+) -> tuple[Tree, Tree]:
+    """Calls `direction` once for each group of leaves that began together, with the others hidden.
+
+    A slot that belongs to no leaf follows the leaves that were there first.
+    """
+    layout, groups = ctx._layout, getattr(ctx, "_starts", ())
+    if not groups:
+        return direction(slots, grad, params, ctx)
+    seen = {p: i for i, p in enumerate(layout.flatten(ctx._paths_of(params))) if p is not None}
+    clocks = []
+    for group in groups:
+        start = next(iter(group.values()))
+        total = None if ctx.num_steps is None else ctx.num_steps - start
+        late = ctx.replace(iteration=ctx.iteration - start, num_steps=total)
+        clocks.append(({seen.pop(path) for path in group if path in seen}, late))
+    clocks.append((set(seen.values()), ctx))
+
+    old = dict(jax.tree.leaves_with_path(slots))
+    new: dict[Any, Any] = {}
+    directions = []
+    for leaves, own_ctx in filter(lambda clock: clock[0], clocks):
+        share = layout.keep(params, leaves)
+        made = jax.eval_shape(lambda p: init_slots(p, ctx._for_shapes(layout)), share)
+        own = jax.tree.map_with_path(lambda keys, _: old[keys], made, is_leaf=is_encoded)
+        moved, own = direction(own, layout.keep(grad, leaves), share, own_ctx)
+        directions.append(layout.keep(moved, leaves))
+        new.update(jax.tree.leaves_with_path(own))
+    return layout.merge(*directions), jax.tree.map_with_path(new.get, slots)
