@@ -18,6 +18,7 @@ from learned_opt_base.schedule import LearningRate, Rate, Schedule
 from learned_opt_base.selectors import OptionalPattern, Selector, Weights
 from learned_opt_base.state import (
     AdapterSlots,
+    CarriedState,
     GateSlots,
     GroupSlots,
     OptState,
@@ -26,6 +27,8 @@ from learned_opt_base.state import (
     find_states,
     get_count,
 )
+from learned_opt_base.tools.changing.carry_over import carry_over
+from learned_opt_base.tools.changing.set_slots import set_slots
 from learned_opt_base.tools.describe import describe
 from learned_opt_base.tools.frozen import replace_frozen
 from learned_opt_base.tools.optax_bridge import to_optax
@@ -33,6 +36,7 @@ from learned_opt_base.tools.optax_bridge import to_optax
 __all__ = [
     "AdapterSlots",
     "Admission",
+    "CarriedState",
     "CheckpointManager",
     "Component",
     "Context",
@@ -56,6 +60,7 @@ __all__ = [
     "Weights",
     "Wrapper",
     "WrapperSlots",
+    "carry_over",
     "describe",
     "find_states",
     "get_count",
@@ -63,6 +68,7 @@ __all__ = [
     "restore",
     "restore_params",
     "save",
+    "set_slots",
     "to_optax",
     "zero_moments",
 ]

@@ -1,0 +1,1 @@
+"""Changing a run in flight: `carry_over` and `set_slots`."""

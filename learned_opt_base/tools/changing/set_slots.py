@@ -1,0 +1,72 @@
+"""Puts slots from elsewhere, such as another library's moments, into a state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from learned_opt_base.nesting import tree_checks
+from learned_opt_base.nesting.outermost import NUM_STEPS
+from learned_opt_base.nesting.protocol import Node
+from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.optimizer import OPTIMIZER, Optimizer
+from learned_opt_base.precision.encoding import is_encoded
+from learned_opt_base.precision.storage import SlotStorage
+from learned_opt_base.state import MOST_CALLS, OptState
+from learned_opt_base.tools.changing.clocks import boxed_like, open_state, places, set_clocks
+from learned_opt_base.trees import sharding
+from learned_opt_base.trees.paths import unbox
+
+
+def set_slots(opt: Optimizer, state: OptState, slots: Tree, step: Any = None) -> OptState:
+    """A state with `slots` in the place of the one instance of their class.
+
+    They are checked by path, and stored in the dtypes and shardings of those that they replace.
+
+    Args:
+        opt: The optimizer.
+        state: Its state, or that of `to_optax(opt)`.
+        slots: Such as `AdamSlots(mu, nu)`, with arrays for the leaves that its rule trains.
+        step: The real steps that they have seen. Every count is set to agree: outside
+            `Accumulate(..., 4)`, the calls are four times as many.
+    """
+    root = open_state("set_slots", OPTIMIZER.apply("set_slots", "opt", opt), state)
+    cls = type(slots)
+
+    def is_instance(x: Any) -> bool:
+        return type(x) is cls
+
+    holders: list[Node] = []
+    root.fold(
+        lambda node: holders.extend(
+            node for x in jax.tree.leaves(node.own, is_instance) if is_instance(x)
+        )
+    )
+    if len(holders) != 1:
+        raise ValueError(
+            f"set_slots needs exactly one {cls.__name__} in the state, but it holds "
+            f"{len(holders)}" + ". Set them in a state with one, then carry_over" * bool(holders)
+        )
+    if (step := NUM_STEPS.apply("set_slots", "step", step)) is not None:
+        every = next(p.calls_per_step for p in places(root, None) if p.node is holders[0])
+        calls = jnp.array(min(step * every, MOST_CALLS) if type(step) is int else step * every)
+        set_clocks(root, calls.astype(jnp.int32))
+        state = OptState(
+            state.params, state.state, root.ctx.iteration, state.num_steps, state.slots
+        )
+
+    def put(x: Any) -> Any:
+        return _stored_like(x, slots, root.ctx.iteration) if is_instance(x) else x
+
+    new = root.fold(lambda node: jax.tree.map(put, node.own, is_leaf=is_instance))
+    state = state.replace(slots=boxed_like(state.slots, new))
+    return sharding.replicate_unplaced(tree_checks.without_shared_buffers(state), root.layout)
+
+
+def _stored_like(old: Tree, given: Tree, step: Any) -> Tree:
+    given = jax.tree.map(
+        lambda x: x.decode() if is_encoded(x) else x, unbox(given), is_leaf=is_encoded
+    )
+    storage = SlotStorage(old, step, "set_slots")
+    stored = storage.store(tree_checks.replacement(storage.load(), given, "slot", step))
+    return jax.tree.map(sharding.place_like, stored, old)

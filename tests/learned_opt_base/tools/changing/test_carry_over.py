@@ -1,0 +1,274 @@
+"""`carry_over`, case by case. `test_random_changes.py` has the properties."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optimizers as o
+from learned_opt_base import OptState, carry_over, find_states, get_count, to_optax
+from tests.helpers import assert_close, assert_same, random_tree
+from tests.subclasses import Overriding, Own, OwnUpdate, Rule
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+PARAMS = random_tree(0)
+
+
+def go(opt, state, steps, first=0):
+    """`steps` more updates, on gradients that depend only on the step's number."""
+    update = jax.jit(opt.update)
+    for step in range(first, first + steps):
+        shapes = jax.tree.map(jnp.shape, state.params)
+        state = update(state, random_tree(100 + step, shapes))
+    return state
+
+
+def trained(opt, params=PARAMS, steps=3, **kwargs):
+    return go(opt, opt.init(params, **kwargs), steps)
+
+
+def moments(state):
+    return find_states(state, o.AdamSlots)[0]
+
+
+def test_a_leaf_unfrozen_after_5000_steps_moves_at_the_rate():
+    adam, ones = o.Adam(o.Linear(0.01)), {"a": 1.0, "b": 1.0}
+    frozen = o.Freeze(adam, "b")
+    state = frozen.init({"a": 0.0, "b": 0.0}, num_steps=10_000)
+    state = jax.lax.fori_loop(0, 5000, lambda _, s: frozen.update(s, ones), state)
+    state = carry_over(frozen, state, adam)
+    for step in range(5000, 5020):
+        before, state = state, adam.update(state, ones)
+        moved = before.params["b"] - state.params["b"]
+        np.testing.assert_allclose(moved, 0.01 * (1 - step / 10_000), rtol=1e-3)
+
+
+def test_leaves_unfrozen_at_different_times_each_keep_their_own_age():
+    adam, params = o.Adam(0.1), {"a": jnp.ones(2), "b": jnp.ones(2), "c": jnp.ones(2)}
+    stages = [o.Freeze(adam, "b|c"), o.Freeze(adam, "c"), adam]
+    state = trained(stages[0], params, 2)
+    for stage in (1, 2):
+        state = go(stages[stage], carry_over(stages[stage - 1], state, stages[stage]), 2, 2 * stage)
+    for name, first in zip("abc", (0, 2, 4)):
+        assert_close(state.params[name], go(adam, adam.init(params), 6 - first, first).params[name])
+    assert_same(carry_over(adam, state, adam), state)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [o.Adam(), o.Adam(moment_dtype="int8"), o.BF16Adam(encoding="cubed"), o.SGDM(), Rule()],
+    ids=["Adam", "int8", "cubed", "SGDM", "subclass"],
+)
+def test_a_grown_leaf_keeps_the_slots_of_its_leading_part(opt):
+    state = trained(opt, {"embed": jnp.ones((128, 64))}, 1)
+    grown = carry_over(opt, state, opt, {"embed": jnp.ones((136, 64))})
+
+    def values(state):
+        slots = jax.tree.leaves(state.slots, lambda x: hasattr(x, "decode"))
+        return [x.decode() if hasattr(x, "decode") else x for x in slots]
+
+    for old, new in zip(values(state), values(grown), strict=True):
+        # An int8 number that moves to another block is rounded again, to two bits at the least.
+        error = 0.25 * np.abs(old) + 1e-4 if getattr(opt, "moment_dtype", None) else 0
+        assert (np.abs(new[:128] - old) <= error).all() and not new[128:].any()
+    assert type(grown) is OptState and get_count(grown) == 1
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        o.Adafactor(min_dim_size_to_factor=2),
+        o.Muon(),
+        o.Shampoo(precondition_every=4),
+        o.SOAP(precondition_every=4),
+        o.ParamEMA(o.ScheduleFree(o.Accumulate(o.Lion(), 2))),
+    ],
+    ids=lambda opt: type(opt).__name__,
+)
+def test_new_rows_train(opt):
+    state = trained(opt, {"kernel": jnp.ones((6, 4))})
+    params = {"kernel": jnp.concatenate([state.params["kernel"], jnp.ones((2, 4))])}
+    state = go(opt, carry_over(opt, state, opt, params), 4, 3)
+    for moved in (state.params["kernel"][6:] - 1, opt.eval_params(state)["kernel"][6:] - 1):
+        assert np.isfinite(moved).all() and np.abs(moved).max() < 0.5 and moved.any(axis=1).all()
+
+
+@pytest.mark.parametrize("new", [o.Adam(moment_dtype="bfloat16"), o.BF16Adam()])
+def test_moments_are_converted(new):
+    state = trained(o.Adam())
+    carried = carry_over(o.Adam(), state, new)
+    assert {x.dtype for x in jax.tree.leaves(carried.slots)} == {jnp.dtype(jnp.bfloat16)}
+    assert_close(carried.slots, state.slots, rtol=2**-7)
+    assert_same(carry_over(new, carried, o.Adam()).slots, carried.slots)
+
+
+def test_leaves_keep_their_slots_when_they_are_regrouped():
+    adam = o.Adam(0.1)
+    groups = o.Partition([("head/.*", o.GradientClip(adam, 1e9)), (".*", adam)])
+    state = go(groups, carry_over(adam, trained(adam), groups), 2, 3)
+    state = go(adam, carry_over(groups, state, adam), 1, 5)
+    assert_close(state, trained(adam, steps=6))
+
+
+def test_groups_on_different_clocks_merge_with_their_own_bias_corrections():
+    adam, params = o.Adam(0.1), {"a": jnp.ones(2), "b": jnp.ones(2)}
+    apart = o.Partition([("a", adam), ("b", o.Accumulate(adam, 2))])
+    state = trained(apart, params, 4)
+    merged = go(adam, carry_over(apart, state, adam), 2, 4)
+    expected = go(o.Partition([("a", adam), ("b", o.Accumulate(adam, 1))]), state, 2, 4)
+    assert_close(merged.params, expected.params)
+
+
+def test_a_switched_rule_warns_and_starts_anew_on_the_old_schedule():
+    old, new = o.Lion(), o.Adam(o.Linear(1.0))
+    state = trained(old, num_steps=6)
+    with pytest.warns(UserWarning, match="Lion's slots of 'dense/bias', .* rule changed"):
+        carried = carry_over(old, state, new)
+    half = o.Adam(0.5)
+    assert_close(go(new, carried, 1).params, go(half, half.init(state.params), 1).params)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "params", "message"),
+    [
+        (o.Adam(), o.Adam(), {"w": jnp.ones((3, 4))}, "Adam starts anew for 'w'"),
+        (o.Adam(), o.Adam(), {"w": jnp.ones(16)}, "Adam starts anew for 'w'"),
+        (o.Adam(), o.Adam(), {"v": jnp.ones((4, 4))}, "slots of 'w' .* no leaf has that path"),
+        (o.Adafactor(), o.Adafactor(min_dim_size_to_factor=2), None, "starts anew for 'w'"),
+        (o.RMSProp(momentum=0.9), o.RMSProp(), None, "no longer keeps some slots of 'w'"),
+        (o.Muon(), o.Adam(), None, "Muon's slots of 'w' are dropped"),
+        (o.OptaxOptimizer(optax.adam(0.1)), o.OptaxOptimizer(optax.lion(0.1)), None, "'w'"),
+    ],
+)
+def test_what_cannot_be_carried_is_named(old, new, params, message):
+    state = trained(old, {"w": jnp.ones((4, 4))}, 1)
+    with pytest.warns(UserWarning, match=message):
+        carried = carry_over(old, state, new, params)
+    assert np.isfinite(jax.tree.leaves(go(new, carried, 1).params)[0]).all()
+
+
+@pytest.mark.parametrize("inner", [o.OptaxOptimizer(optax.adam(0.1)), Overriding(), Own()])
+def test_optimizers_with_their_own_count(inner):
+    old = o.GradientClip(inner, 1e9)
+    new = o.SkipNonFinite(o.GlobalNormClip(inner, 1e9))
+    state = go(new, carry_over(old, trained(old), new), 2, 3)
+    assert_close(state.params, trained(old, steps=5).params)
+    frozen = o.Freeze(inner, "head/.*")
+    with pytest.warns(UserWarning, match="one count .* 'head/kernel'"):
+        carry_over(frozen, trained(frozen), old)
+
+
+def test_an_overriding_subclass_can_be_wrapped_and_unwrapped():
+    opt = Overriding()
+    wrapped = o.GlobalNormClip(opt, 1e9)
+    state = go(wrapped, carry_over(opt, trained(opt), wrapped), 1, 3)
+    assert_close(go(opt, carry_over(wrapped, state, opt), 1, 4), trained(opt, steps=5))
+
+
+def test_of_two_alike_the_unchanged_one_keeps_its_slots():
+    old = o.ParamEMA(o.SGD(), 0.5)
+    state = trained(old)
+    new = o.ParamEMA(old, 0.9)
+    assert_same(carry_over(old, state, new).slots.inner, state.slots)
+
+
+def test_the_clock_the_model_state_and_the_length_are_kept_or_given():
+    old, new = o.SGD(o.Linear(1.0)), o.SkipNonFinite(o.SGD(o.Linear(1.0)))
+    state = trained(old, model_state={"mean": 2.0}, num_steps=4)
+    carried = carry_over(old, state, new)
+    assert (carried.iteration, carried.num_steps, carried.state) == (3, 4, {"mean": 2.0})
+    assert new.metrics(carried)["learning_rate"] == 0.25
+    assert new.metrics(carry_over(old, state, new, num_steps=6))["learning_rate"] == 0.5
+
+
+def test_accumulate_comes_and_goes_and_the_schedule_ends_with_the_run():
+    plain = o.SGD(o.Linear(1.0))
+    gathered = o.Accumulate(plain, 2)
+    state = carry_over(plain, trained(plain, steps=2, num_steps=10), gathered)
+    state = go(gathered, state, 4)
+    assert (state.iteration, get_count(state)) == (6, 4)
+    np.testing.assert_allclose(gathered.metrics(state)["learning_rate"], 1 / 3, 1e-6)
+    state = carry_over(gathered, state, plain)
+    assert (state.iteration, state.num_steps) == (4, 8)
+
+
+def test_skipped_calls_do_not_count_once_their_gate_is_gone():
+    adam = o.Adam(o.Cosine(0.1))
+    guarded = o.SkipNonFinite(adam)
+    state = guarded.update(
+        trained(guarded, num_steps=9), jax.tree.map(lambda p: p * np.nan, PARAMS)
+    )
+    assert_close(
+        go(adam, carry_over(guarded, state, adam), 2, 3), trained(adam, steps=5, num_steps=9)
+    )
+
+
+def test_the_state_of_to_optax():
+    adam = o.Adam(o.Cosine(0.1))
+    frozen = o.Freeze(adam, "head/.*")
+    state = trained(frozen, num_steps=9)
+    with pytest.raises(ValueError, match="params=params"):
+        carry_over(frozen, state.replace(params=None), adam)
+    bare = carry_over(frozen, state.replace(params=None), adam, state.params)
+    assert bare.params is None
+    updates, _ = to_optax(adam).update(random_tree(100), bare, state.params)
+    expected = go(adam, carry_over(frozen, state, adam), 1).params
+    assert_close(optax.apply_updates(state.params, updates), expected)
+    grown = jax.tree.map(lambda p: jnp.concatenate([p, p]), state.params)
+    kept = moments(carry_over(frozen, state.replace(params=None), frozen, grown)).first_moment
+    assert_same(kept["dense"]["bias"][:4], moments(state).first_moment["dense"]["bias"])
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("wrap", [lambda f, **_: f, jax.jit], ids=["eager", "jit"])
+def test_sharded_states_stay_sharded(axis_type, wrap):
+    rows = NamedSharding(jax.make_mesh((8,), ("x",), axis_types=(axis_type,)), P("x"))
+
+    def placed(length):
+        return jax.device_put({"a": np.ones((length, 4), "f"), "b": np.ones((8, 4), "f")}, rows)
+
+    old, new = o.Freeze(o.Adam(0.1), "b"), o.SkipNonFinite(o.Adam(0.1, moment_dtype="bfloat16"))
+    state = old.update(old.init(placed(8)), placed(8))
+    state = wrap(lambda s, p: carry_over(old, s, new, p))(state, placed(16))
+    for slot in jax.tree.leaves((state.params, moments(state))):
+        assert slot.sharding.is_equivalent_to(rows, 2)
+    np.testing.assert_allclose(
+        np.asarray(moments(state).first_moment["a"], "f")[7:9, 0], [0.1, 0], 2**-7
+    )
+    np.testing.assert_allclose(new.update(state, placed(16)).params["b"], 0.9, 2**-7)
+
+
+def test_donation():
+    old, new = o.Freeze(o.Adam(), "head/.*"), o.SkipNonFinite(o.ParamEMA(o.Adam()))
+    expected = carry_over(old, trained(old), new)
+    state = trained(old)
+    carried = jax.jit(lambda s: carry_over(old, s, new), donate_argnums=0)(state)
+    assert_same(carried, expected)
+    assert state.params["dense"]["kernel"].is_deleted()
+    assert get_count(jax.jit(new.update, donate_argnums=0)(expected, PARAMS)) == 4
+
+
+def test_boxes_stay():
+    params = {"a": nn.Partitioned(jnp.ones(2), ("x",)), "b": nn.Partitioned(jnp.ones(2), ("y",))}
+    old, new = o.Freeze(o.Adam(), "b"), o.Adam()
+    state = new.update(carry_over(old, old.update(old.init(params), params), new), params)
+    assert [box.names for box in state.slots.first_moment.values()] == [("x",), ("y",)]
+    assert_close(nn.unbox(state.slots.first_moment), {"a": np.full(2, 0.19), "b": np.full(2, 0.1)})
+
+
+def test_errors():
+    with pytest.raises(ValueError, match=r"does not come from .*carry_over\(old_opt"):
+        carry_over(o.Lion(), trained(o.Adam()), o.Adam())
+    with pytest.raises(ValueError, match="does not come from"):
+        carry_over(o.SkipNonFinite(o.Adam()), trained(o.Adam()), o.Adam())
+    with pytest.raises(TypeError, match="takes an OptState, got StatelessState"):
+        carry_over(OwnUpdate(), OwnUpdate().init(PARAMS), o.Adam())
+    with pytest.raises(TypeError, match="takes an OptState, got StatelessState"):
+        carry_over(o.SGD(), trained(o.SGD()), OwnUpdate())
+    with pytest.raises(ValueError, match=r"carry_over\(opt, state, opt, params\)"):
+        o.Adam().set_params(o.Adam().init({"w": 1.0}), {"w": jnp.ones(2)})
