@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -43,5 +44,9 @@ def finished_steps(directory: epath.Path) -> dict[int, epath.Path]:
     """The folder of each step that a manager has finished writing, oldest first."""
     import orbax.checkpoint as ocp
 
+    # gcsfs keeps a bucket's listing for ever, which would hide the steps of every other process.
+    backend: Any = getattr(directory, "_backend", None)
+    if is_url(directory) and hasattr(backend, "fs"):
+        backend.fs(directory).invalidate_cache()
     found = ocp.path.step.standard_name_format().find_all(directory)
     return dict(sorted((entry.step, entry.path) for entry in found))

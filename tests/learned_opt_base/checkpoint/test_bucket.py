@@ -1,0 +1,157 @@
+"""The manager at a `gs://` URL, against a mock of the part of Google's JSON API that it uses.
+
+The last line runs the mock and its client in a network namespace that has only a loopback device,
+so that no library can reach a real bucket, whatever it makes of the settings.
+"""
+
+import contextlib
+import email
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import pytest
+
+WITHOUT_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+OBJECTS = {}  # Name: (bytes, generation).
+GENERATIONS = itertools.count(1)
+
+
+def description(name):
+    data, generation = OBJECTS[name]
+    sizes = {"size": str(len(data)), "generation": str(generation)}
+    return {"kind": "storage#object", "bucket": "bucket", "name": name} | sizes
+
+
+def listing(prefix="", delimiter="", **_):
+    names = sorted(name for name in list(OBJECTS) if name.startswith(prefix))
+    nested = [name for name in names if delimiter and delimiter in name[len(prefix) :]]
+    folders = {name[: name.index(delimiter, len(prefix)) + 1] for name in nested}
+    items = [description(name) for name in names if name not in nested]
+    return {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)}
+
+
+class Bucket(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self):
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        name = query.get("name") or unquote(url.path.partition("/o/")[2])
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if query.get("uploadType") == "resumable" and "upload_id" not in query:
+            name = name or json.loads(body)["name"]
+            location = f"http://{self.headers['Host']}{url.path}?upload_id=1&name={name}"
+            return self.send(200, {}, {"Location": location})
+        if query.get("uploadType") == "multipart":
+            head = f"Content-Type: {self.headers['Content-Type']}\n\n".encode()
+            fields, content = email.message_from_bytes(head + body).get_payload()
+            name, body = json.loads(fields.get_payload())["name"], content.get_payload(decode=True)
+        data, generation = OBJECTS.get(name, (None, 0))
+        if int(query.get("ifGenerationMatch", generation)) != generation:
+            return self.send(412, {})
+        if url.path.startswith("/upload"):
+            OBJECTS[name] = body, next(GENERATIONS)
+            return self.send(200, description(name))
+        if not name:
+            return self.send(200, listing(**query))
+        if data is None:
+            return self.send(404, {})
+        if self.command == "DELETE":
+            del OBJECTS[name]
+            return self.send(204, b"")
+        if query.get("alt") != "media":
+            return self.send(200, description(name))
+        headers = {"x-goog-generation": generation}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            part = data[int(span[1]) : int(span[2] or len(data)) + 1]
+            last = int(span[1]) + len(part) - 1
+            return self.send(
+                206, part, headers | {"Content-Range": f"bytes {span[1]}-{last}/{len(data)}"}
+            )
+        return self.send(200, data, headers)
+
+    do_GET = do_POST = do_PUT = do_DELETE = answer
+
+    def send(self, status, body, headers=()):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response_only(status)
+        for key, value in dict(headers, **{"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        with contextlib.suppress(ConnectionError):  # gcsfs drops the slower of two requests.
+            self.end_headers()
+            self.wfile.write(body)
+
+
+def serve_the_bucket():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Bucket)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    host = f"127.0.0.1:{server.server_port}"
+    os.environ.update(
+        dict.fromkeys(["STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"], f"http://{host}"),
+        **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], host),
+        NO_GCE_CHECK="true",
+        FSSPEC_GCS='{"token": "anon"}',
+        GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+        GOOGLE_AUTH_TOKEN_FOR_TESTING="none",
+        TENSORSTORE_GCS_BACKEND="gcs",
+        TENSORSTORE_GCS_HTTP_VERSION="1.1",
+    )
+    # Orbax asks another service what kind of bucket it has, and no setting redirects that.
+    asking = "orbax.checkpoint._src.path.gcs_utils.is_hierarchical_namespace_enabled"
+    mock.patch(asking, return_value=False).start()
+
+
+def use_the_bucket():
+    from learned_opt_base import CheckpointManager, restore_params
+    from tests.learned_opt_base.checkpoint.states import assert_same_bits, noise
+
+    def state(step):
+        return {"params": {"w": noise(step)}}
+
+    OBJECTS["run/logs/events"] = b"mine", next(GENERATIONS)
+    with CheckpointManager("gs://bucket/run", keep=2) as manager:
+        assert manager.latest_step() is None
+        for step in (1, 2, 3):
+            manager.save(step, state(step))
+        assert_same_bits(manager.restore(state(0)), state(3))
+    assert {name.split("/")[1] for name in OBJECTS} == {"2", "3", "logs"}
+    assert_same_bits(restore_params("gs://bucket/run/2"), state(2)["params"])
+
+    # Another job's step, first unfinished and then finished.
+    copy = {n.replace("run/3", "run/4"): v for n, v in OBJECTS.items() if n.startswith("run/3/")}
+    OBJECTS.update({name: value for name, value in copy.items() if "commit_success" not in name})
+    assert manager.latest_step() == 3
+    OBJECTS.update(copy)
+    assert manager.latest_step() == 4
+
+    start = noise(3).tobytes()[:16]
+    for name, (data, generation) in copy.items():
+        OBJECTS[name] = data.replace(start, start[::-1]), generation
+    with pytest.raises(ValueError, match=r"step 4.*'params/w'.*checksum.*steps 2, 3"):
+        manager.restore(state(0))
+
+
+def test_the_manager_in_a_bucket(tmp_path):
+    pytest.importorskip("gcsfs")
+    if not shutil.which("unshare") or subprocess.run([*WITHOUT_NETWORK, "true"]).returncode:
+        pytest.skip("needs a network namespace")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    command = [*WITHOUT_NETWORK, sys.executable, __file__]
+    subprocess.run(command, env=environment, cwd=tmp_path, check=True, timeout=300)
+    assert not any(tmp_path.iterdir())
+
+
+if __name__ == "__main__":
+    serve_the_bucket()
+    use_the_bucket()
