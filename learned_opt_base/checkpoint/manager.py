@@ -27,8 +27,9 @@ from learned_opt_base.checkpoint.writing import array_writer, contents_of
 class CheckpointManager:
     """Keeps the latest checkpoints of a run, one folder a step, and writes them in the background.
 
-    Use it in a `with` block, or call `wait` before the program ends. Under `jax.distributed`, every
-    process makes the same calls. Until its first `save`, a manager changes nothing on disk.
+    Use it in a `with` block or call `wait`, to learn whether the last save failed. Under
+    `jax.distributed`, every process makes the same calls. Until its first `save`, a manager changes
+    nothing on disk.
 
     Args:
         directory: a local folder, or any URL that orbax takes.
@@ -75,10 +76,10 @@ class CheckpointManager:
                 if jax.process_index() == 0 and not is_url(self._directory):
                     claim.enter_context(locked(Path(self._directory), self._directory))
                 replaced = self._steps_replaced_by(step)
+                if self._orbax is not None:
+                    self._orbax.reload()
             if self._orbax is None:
                 self._orbax = self._open_orbax()
-            else:
-                self._orbax.reload()
             for old_step in replaced:
                 self._orbax.delete(old_step)
                 self._damaged_steps.remove(old_step)
@@ -86,6 +87,9 @@ class CheckpointManager:
             if self._background:
                 self._finishing = threading.Thread(target=self._finish, args=[claim.pop_all()])
                 self._finishing.start()
+                # At exit Python shuts the thread pools that orbax writes with, before it joins
+                # threads or runs `atexit`. Only this hook, which those pools use too, is earlier.
+                threading._register_atexit(self._finishing.join)  # type: ignore[attr-defined]
 
     def restore(self, template: State, step: SupportsIndex | None = None) -> State:
         """Reads `step`, or the latest one, as the function `restore` does.

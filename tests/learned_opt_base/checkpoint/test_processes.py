@@ -152,6 +152,15 @@ def test_a_killed_background_save_leaves_the_latest_step_whole(tmp_path):
     assert found.count(1) >= 3
 
 
+def end_without_waiting(path):
+    CheckpointManager(path).save(1, filled(1.0))
+
+
+def test_a_program_that_ends_finishes_its_last_save(tmp_path):
+    run_together(end_without_waiting, [tmp_path])
+    np.testing.assert_equal(CheckpointManager(tmp_path).restore(filled(0.0)), filled(1.0))
+
+
 def race(root, rounds):
     """Two processes save to each path at once, and note the saves that returned."""
     import orbax.checkpoint  # noqa: F401  Imported once, for both forks.
