@@ -196,6 +196,7 @@ def _call(node: Any) -> str:
     fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
     defaults = {field.name: _show(field.default) for field in fields}
     shown = [(name, _show(v)) for name, v in settings(node).items() if not _holds_optimizer(v)]
+    shown.sort(key=lambda pair: any(f.name == pair[0] and f.kw_only for f in fields))
     changed = shown[:1] + [(name, text) for name, text in shown[1:] if text != defaults.get(name)]
     return f"{type(node).__name__}({', '.join(f'{name}={text}' for name, text in changed)})"
 
