@@ -72,6 +72,7 @@ def cases() -> dict[str, Case]:
         "SGDM": Case(o.SGDM(RATE), optax.sgd(RATE, 0.9), 5),
         "RMSProp": Case(o.RMSProp(RATE), optax.rmsprop(RATE), 5),
         "AdamW": Case(adamw, their_adamw, 7),
+        "AdEMAMix": Case(o.AdEMAMix(RATE), optax.contrib.ademamix(RATE, alpha=2.0), 9),
         "AGC(SGDM)": Case(o.AGC(o.SGDM(RATE)), their_agc, 5),
         "Clipped AdamW": Case(clipped, their_clipped, 8),
         "SkipNonFinite(clipped AdamW)": Case(

@@ -16,12 +16,15 @@ SCHEDULES = [
     "Cosine(1.0, warmup_steps=100,\nfinal_scale=0.1)",
     "Rsqrt(1.0, warmup_steps=100,\ntimescale=100, cooldown_steps=200)",
     "Stair(1.0, steps=[400, 700],\nmults=[0.3, 0.1])",
+    "Piecewise([(0, 0.2), (200, 1.0),\n(600, 0.8), (800, 0.1)])",
+    "Join([Cosine(1.0, final_scale=0.3),\nLinear(0.6, warmup_steps=50)], [600])",
+    "Restarts(Cosine(1.0), period=150,\ngrowth=2.0, decay=0.7)",
 ]
 
 
 def main() -> None:
     steps = np.arange(NUM_STEPS + 1)
-    figure, axes = plt.subplots(2, 3, figsize=(10, 5), sharex=True, sharey=True, layout="tight")
+    figure, axes = plt.subplots(3, 3, figsize=(10, 7), sharex=True, sharey=True, layout="tight")
     for ax, expression in zip(axes.flat, SCHEDULES, strict=True):
         schedule = eval(expression, dict(vars(optimizers)))
         ax.plot(steps, schedule(steps, NUM_STEPS), linewidth=2)

@@ -3,10 +3,12 @@
 from learned_opt_base import OptionalPattern, Schedule, Weights
 from optimizers.adafactor import Adafactor, AdafactorSlots
 from optimizers.adam import Adam, AdamSlots
+from optimizers.ademamix import AdEMAMix, AdEMAMixSlots
 from optimizers.bf16_adam import BF16Adam
 from optimizers.lion import Lion, LionSlots
 from optimizers.muon import Muon, MuonSlots
 from optimizers.optax_optimizer import OptaxOptimizer
+from optimizers.pieced_schedules import Join, Piecewise, Restarts
 from optimizers.recipes.big_vision import from_big_vision
 from optimizers.recipes.merlot_reserve import from_merlot_reserve
 from optimizers.rmsprop import RMSProp, RMSPropSlots
@@ -37,6 +39,8 @@ __all__ = [
     "SOAP",
     "Accumulate",
     "AccumulateSlots",
+    "AdEMAMix",
+    "AdEMAMixSlots",
     "Adafactor",
     "AdafactorSlots",
     "Adam",
@@ -51,6 +55,7 @@ __all__ = [
     "GradientClipOptimizer",
     "Grafted",
     "GraftedOptimizer",
+    "Join",
     "Linear",
     "Lion",
     "LionSlots",
@@ -62,8 +67,10 @@ __all__ = [
     "ParamEMASlots",
     "Partition",
     "PerExampleClip",
+    "Piecewise",
     "RMSProp",
     "RMSPropSlots",
+    "Restarts",
     "Rsqrt",
     "SGDMSlots",
     "SOAPSlots",

@@ -13,7 +13,7 @@ from learned_opt_base.arguments import (
     either,
     pair,
 )
-from learned_opt_base.extend import builtin
+from learned_opt_base.extend import added, builtin
 from learned_opt_base.numerics import debias, moving_average, nonzero, sqrt
 
 
@@ -33,6 +33,7 @@ class AdamRule(UpdateRule):
     epsilon: NonNegative = 1e-8
     epsilon_root: NonNegative = 0.0
     bias_correction: Flag = True
+    nesterov: Flag = added(default=False)
 
     def direction(
         self, slots: AdamSlots, grad: Tree, params: Tree, ctx: Context
@@ -42,12 +43,17 @@ class AdamRule(UpdateRule):
         v = ctx.update_slots(
             lambda v, g: moving_average(v, g, b2, square=True), slots.second_moment, grad
         )
-        debias1, debias2 = (debias(b, t) if self.bias_correction else 1 for b in (b1, b2))
+        correction = debias if self.bias_correction else lambda decay, steps: 1
+        debias1, debias2 = correction(b1, t), correction(b2, t)
 
-        def normalize(m: jax.Array, v: jax.Array) -> jax.Array:
-            return m * debias1 / (sqrt(v * debias2 + self.epsilon_root) + nonzero(self.epsilon, v))
+        def normalize(m: jax.Array, v: jax.Array, g: jax.Array) -> jax.Array:
+            if self.nesterov:
+                m = moving_average(m * correction(b1, t + 1), g * debias1, b1)
+            else:
+                m = m * debias1
+            return m / (sqrt(v * debias2 + self.epsilon_root) + nonzero(self.epsilon, v))
 
-        return ctx.map_leaves(normalize, m, v), AdamSlots(m, v)
+        return ctx.map_leaves(normalize, m, v, grad), AdamSlots(m, v)
 
 
 _MOMENT_DTYPES = either(MOMENT_DTYPE, pair(MOMENT_DTYPE, MOMENT_DTYPE, "a pair of those"))
@@ -70,6 +76,8 @@ class Adam(AdamRule):
         bias_correction: Whether the `t`-th step divides `m` and `v` by `1 - beta**t`.
         moment_dtype: What the moments are stored in: "float32", "bfloat16" or "int8", or a pair
             for `m` and `v`.
+        nesterov: Whether the step takes `beta1 * m + (1 - beta1) * g` in place of `m` (Dozat 2016).
+            That `m` is corrected as of step `t + 1`, and `g` as of step `t`.
     """
 
     moment_dtype: Annotated[AnyDtype | tuple[AnyDtype, AnyDtype], _MOMENT_DTYPES] = None

@@ -2,10 +2,27 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 from learned_opt_base import Context, Schedule, Tree, Weights, Wrapper
-from learned_opt_base.arguments import NON_NEGATIVE, NonNegative, Scalar, either, one_of, optional
-from learned_opt_base.extend import SELECTOR, AnySelector, builtin, misfit, selector_pairs, unbound
+from learned_opt_base.arguments import (
+    NON_NEGATIVE,
+    Flag,
+    NonNegative,
+    Scalar,
+    either,
+    one_of,
+    optional,
+)
+from learned_opt_base.extend import (
+    SELECTOR,
+    AnySelector,
+    added,
+    builtin,
+    misfit,
+    selector_pairs,
+    unbound,
+)
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 _Mask = Annotated[
@@ -30,13 +47,24 @@ class WeightDecay(Wrapper):
         weight_decay: The coefficient.
         mask: A selector, `(selector, multiplier)` pairs, or None for every leaf.
         mode: One of the three above.
+        cautious: Whether an entry decays only where `step * p >= 0`, so that the decay never works
+            against `opt` (Chen et al. 2025). Not with "l2".
     """
 
     weight_decay: NonNegative
     mask: _Mask = unbound(Weights)
     mode: _Mode = "decoupled"
+    cautious: Flag = added(default=False)
 
     def validate(self) -> None:
+        if self.cautious and self.mode == "l2":
+            raise misfit(
+                self,
+                "cautious decay needs the step, and mode 'l2' acts before there is one. "
+                "Use mode 'decoupled' or 'independent'",
+                "cautious",
+                "mode",
+            )
         if self.mode != "l2":
             warn_if_schedule_free_inside(self)
         rates = self.learning_rates()
@@ -57,8 +85,9 @@ class WeightDecay(Wrapper):
             )
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        mode = f"{self.mode}, cautious" if self.cautious else self.mode
         return ctx.map_whole(
-            lambda t, w: t if w is None else t.replace(decays=(*t.decays, (w, self.mode))),
+            lambda t, w: t if w is None else t.replace(decays=(*t.decays, (w, mode))),
             treatments,
             self._coefficients(params, ctx),
         )
@@ -76,8 +105,9 @@ class WeightDecay(Wrapper):
         rates = ctx.map_whole(
             lambda r: r.value if self.mode == "decoupled" else r.relative, ctx.rates
         )
+        decaying = ctx.map_leaves(_where_shrinking, params, step) if self.cautious else params
         return ctx.map_whole(
-            _add_decay, step, params, self._coefficients(params, ctx), rates
+            _add_decay, step, decaying, self._coefficients(params, ctx), rates
         ), slots
 
     def _coefficients(self, params: Tree, ctx: Context) -> Tree:
@@ -86,6 +116,11 @@ class WeightDecay(Wrapper):
             return ctx.map_whole(lambda _: self.weight_decay, params)
         pairs: Any = self.mask if isinstance(self.mask, tuple) else [(self.mask, 1.0)]
         return ctx.choose([(mask, self.weight_decay * mult) for mask, mult in pairs], params)
+
+
+def _where_shrinking(p: jax.Array, step: jax.Array) -> jax.Array:
+    # With the sign, the product cannot underflow.
+    return jnp.where(jnp.sign(step) * p >= 0, p, 0)
 
 
 def _add_decay(x: jax.Array, p: jax.Array, w: Scalar | None, rate: Scalar = 1.0) -> jax.Array:

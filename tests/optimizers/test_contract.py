@@ -22,6 +22,7 @@ CLASSES = [
     o.RMSProp(),
     o.Adam(),
     o.BF16Adam(),
+    o.AdEMAMix(warmup_steps=4),
     o.Adafactor(),
     o.Lion(),
     o.Muon(),

@@ -8,6 +8,8 @@ import optimizers as o
 ADAMW = o.WeightDecay(o.Adam(), 0.1)
 LEAN = {
     "clipped": o.GlobalNormClip(o.GradientClip(ADAMW)),
+    "cautious nadam": o.WeightDecay(o.Adam(nesterov=True), 0.1, cautious=True),
+    "ademamix": o.AdEMAMix(warmup_steps=10),
     "agc": o.AGC(o.SGDM()),
     "gates": o.SkipNonFinite(o.Accumulate(o.GlobalNormClip(ADAMW), 4)),
     "decay around a gate": o.WeightDecay(o.Accumulate(o.Adam(), 4), 0.1),

@@ -13,6 +13,8 @@ OPTIMIZERS = [
     o.SGDM(o.Linear(0.1, warmup_fraction=0.2, final_scale=0.1, power=0.5), nesterov=True),
     o.RMSProp(o.Rsqrt(0.1, timescale=2, shift=1), momentum=0.5),
     o.Adam(0.1),
+    o.WeightDecay(o.Adam(0.1, nesterov=True), 0.1, cautious=True),
+    o.AdEMAMix(0.1, beta3=0.95, warmup_steps=2),
     o.Lion(o.Cosine(0.1, cooldown_fraction=0.5)),
     o.Adafactor(
         0.1, 2, clipping_threshold=0.5, moment_dtype=None, multiply_by_parameter_scale=True

@@ -37,7 +37,13 @@ class OwnUpdate(Optimizer):
 
 
 rates = st.sampled_from(
-    [0.01, o.Cosine(0.01, warmup_fraction=1e-3), o.Rsqrt(0.01), o.Linear(0.01, final_scale=0.1)]
+    [
+        0.01,
+        o.Cosine(0.01, warmup_fraction=1e-3),
+        o.Rsqrt(0.01),
+        o.Linear(0.01, final_scale=0.1),
+        o.Restarts(o.Join([o.Piecewise([(0, 0.001), (2, 0.01)]), o.Cosine(0.01)], [2]), 3, 2.0),
+    ]
 )
 moment_dtypes = st.sampled_from([None, "bfloat16", "int8"])
 rules = st.one_of(
@@ -46,7 +52,10 @@ rules = st.one_of(
         for cls in (o.Adam, o.SGDM, o.Lion, o.Muon)
     ),
     st.builds(o.Adafactor, rates, st.just(2), moment_dtype=moment_dtypes),
-    st.builds(o.BF16Adam, rates, encoding=st.sampled_from(["stochastic", "cubed"])),
+    st.builds(o.AdEMAMix, rates, warmup_steps=st.just(3), moment_dtype=moment_dtypes),
+    st.builds(
+        o.BF16Adam, rates, nesterov=st.booleans(), encoding=st.sampled_from(["stochastic", "cubed"])
+    ),
     *(st.builds(cls, rates) for cls in (o.SGD, o.RMSProp)),
     *(st.builds(cls, rates, precondition_every=st.just(2)) for cls in (o.Shampoo, o.SOAP)),
     st.sampled_from([OwnUpdate(), o.OptaxOptimizer(optax.adam(0.01))]),
@@ -113,7 +122,8 @@ def cases(draw, depths):
             case o.WeightDecay:
                 has_rate = not isinstance(opt, OwnUpdate) and None not in opt.learning_rates()
                 modes = ["decoupled"] * has_rate + ["independent", "l2"]
-                opt = cls(opt, 1e-3, mode=draw(st.sampled_from(modes)))
+                mode = draw(st.sampled_from(modes))
+                opt = cls(opt, 1e-3, mode=mode, cautious=mode != "l2" and draw(st.booleans()))
             case o.Freeze:
                 opt = cls(opt, draw(other_path))
             case o.ScaleRate:

@@ -24,6 +24,8 @@ PEERS = {
         optax.rmsprop(0.01, momentum=0.5, nesterov=True),
     ),
     "adam": (o.Adam(0.01, epsilon_root=1e-3), optax.adam(0.01, eps_root=1e-3)),
+    "nadam": (o.Adam(0.01, nesterov=True), optax.nadam(0.01)),
+    "ademamix": (o.AdEMAMix(0.01, beta3=0.99), optax.contrib.ademamix(0.01, b3=0.99, alpha=2.0)),
     "adam function": (o.Adam(WARMUP_COSINE), optax.adam(WARMUP_COSINE)),
     "adamw": (
         o.WeightDecay(o.Adam(o.Cosine(0.01, warmup_steps=20)), 0.1),
@@ -65,10 +67,16 @@ def test_agrees_with_optax_over_200_steps(name):
         assert_moved_alike(opt.eval_params(state), averaged, 2e-4)
 
 
-def test_bf16_adam_follows_optax_in_float32():
+def test_nesterov_without_bias_correction():
+    opt = o.Adam(1.0, beta1=0.5, beta2=0.75, bias_correction=False, nesterov=True)
+    assert_close(opt.update(opt.init(0.0), 2.0).params, -1.5)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_bf16_adam_follows_optax_in_float32(nesterov):
     got, want = (
-        run(o.BF16Adam(0.01), PARAMS, GRADS).params,
-        run_optax(optax.adam(0.01), PARAMS, GRADS)[0],
+        run(o.BF16Adam(0.01, nesterov=nesterov), PARAMS, GRADS).params,
+        run_optax(optax.adam(0.01, nesterov=nesterov), PARAMS, GRADS)[0],
     )
     for name in ("kernel", "conv"):
         error = np.linalg.norm(got[name] - want[name])
@@ -82,6 +90,7 @@ def test_bf16_adam_follows_optax_in_float32():
         (o.SGDM(), 4),
         (o.RMSProp(), 4),
         (o.Adam(), 8),
+        (o.AdEMAMix(), 12),
         (o.BF16Adam(), 4),
         (o.BF16Adam(encoding="cubed"), 4),
         (o.Adafactor(), 2),

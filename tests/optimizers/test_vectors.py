@@ -9,7 +9,11 @@ from flax import traverse_util
 import optimizers
 from tests.helpers import load_vectors
 
-TRAJECTORIES = load_vectors("trajectories")
+TRAJECTORIES = {
+    name: (case, vectors["problems"][case["problem"]])
+    for vectors in map(load_vectors, ["trajectories", "adam_variants"])
+    for name, case in vectors["cases"].items()
+}
 SCHEDULES = load_vectors("schedules")
 
 
@@ -20,10 +24,9 @@ def nest(flat, problem):
     )
 
 
-@pytest.mark.parametrize("name", TRAJECTORIES["cases"])
+@pytest.mark.parametrize("name", TRAJECTORIES)
 def test_trajectory(name):
-    case = TRAJECTORIES["cases"][name]
-    problem = TRAJECTORIES["problems"][case["problem"]]
+    case, problem = TRAJECTORIES[name]
     opt = eval(case["optimizer"], vars(optimizers))
     state = opt.init(nest(problem["params"], case["problem"]), num_steps=len(problem["grads"]))
     history = {}
