@@ -9,6 +9,7 @@ from etils import epath
 from flax import traverse_util
 
 from learned_opt_base.checkpoint import placing
+from learned_opt_base.checkpoint.adapting import with_saved_starts, without_float8_slots
 from learned_opt_base.checkpoint.locations import finished_steps, local_folder, locate
 from learned_opt_base.checkpoint.manifest import Manifest, find_manifest, read_manifest
 from learned_opt_base.checkpoint.processes import all_processes_or_none
@@ -90,7 +91,8 @@ def _fit(path: epath.Path, saved: Schema, template: Any, mismatch: str) -> FlatS
 
     This is the one place where the two meet. Arrays that the result does not name are not read.
     """
-    flat = flatten(template)
+    flat = flatten(with_saved_starts(template, saved))
+    saved = without_float8_slots(saved, flat.schema)
     if difference := first_difference(saved, flat.schema, ignore=flat.num_steps_paths):
         raise ValueError(mismatch.format(path=path, difference=difference))
     return flat

@@ -13,6 +13,8 @@ from learned_opt_base.nesting.protocol import Nestable, Node
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.state import OptState
 from learned_opt_base.trees import sharding
+from learned_opt_base.trees.complex_leaves import as_complex
+from learned_opt_base.trees.memory import in_place_of
 
 
 class Composable(Nestable):
@@ -66,11 +68,8 @@ class Composable(Nestable):
         except ValueError as error:
             error.add_note("To add, drop or grow a leaf, call carry_over(opt, state, opt, params).")
             raise
-        placed = map(sharding.place_like, jax.tree.leaves(params), root.layout.params)
-        state = state.replace(
-            params=root.layout.rebox(placed),
-            slots=jax.tree.unflatten(jax.tree.structure(state.slots), jax.tree.leaves(slots)),
-        )
+        placed = jax.tree.map(sharding.place_like, params, state.params)
+        state = state.replace(params=placed, slots=in_place_of(state.slots, slots))
         return sharding.replicate_unplaced(state, root.layout)
 
     @hook
@@ -80,7 +79,8 @@ class Composable(Nestable):
             raise _no_params("eval_params")
         root = unfold_state(self, state)
         layout = root.layout
-        return layout.rebox(layout.flatten(layout.merge(root.opt._average(root), layout.whole)))
+        leaves = layout.flatten(layout.merge(root.opt._average(root), layout.whole))
+        return layout.rebox(as_complex(layout, leaves))
 
     def eval_state(self, state: OptState) -> Tree:
         """The model's state to evaluate with: its average where one is kept."""

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from learned_opt_base import selectors
 from learned_opt_base.nesting import settings
@@ -14,6 +16,7 @@ from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arr
 from learned_opt_base.precision.rounding import hash_name
 from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
 from learned_opt_base.selectors import AnySelector
+from learned_opt_base.trees.complex_leaves import as_complex
 from learned_opt_base.trees.paths import Layout, quote_path
 
 
@@ -134,11 +137,19 @@ class Context:
 
     @functools.cached_property
     def leaf_specs(self) -> Tree:
-        """The shape of one layer of each parameter, and the dtype that it is stored in."""
-        return self._layout.map(
-            lambda param, axes: jax.ShapeDtypeStruct(param.shape[axes:], param.dtype),
-            self._layout.whole,
-            self.layer_axes,
+        """The shape of one layer of each parameter, and the dtype that it is stored in.
+
+        A complex leaf has its own here, without the last axis of its real pairs.
+        """
+        layout = self._layout
+
+        def spec(index: int, param: Any, axes: int) -> jax.ShapeDtypeStruct:
+            if index in layout.complex_leaves:
+                return jax.ShapeDtypeStruct(param.shape[axes:-1], np.result_type(param.dtype, 1j))
+            return jax.ShapeDtypeStruct(param.shape[axes:], param.dtype)
+
+        return layout.unflatten(
+            map(spec, itertools.count(), layout.params, layout.flatten(self.layer_axes))
         )
 
     @property
@@ -273,6 +284,6 @@ def on_all_params(f: Callable[..., Any], ctx: Context) -> Callable[..., Any]:
             seen.astype(stored.dtype) if jax.tree.leaves(seen) else stored
             for seen, stored in zip(layout.flatten(params), layout.params)
         ]
-        return f(layout.rebox(leaves), **kwargs)
+        return f(layout.rebox(as_complex(layout, leaves)), **kwargs)
 
     return call

@@ -55,6 +55,14 @@ class Gate(Wrapper):
         """The steps that `opt` will still take, or None to go by `inner_context`."""
         return None
 
+    @hook
+    def is_gathering(self, slots: Tree) -> Any:
+        """Whether earlier calls are waiting for the next step."""
+        return False
+
+    def _is_gathering(self, node: Node) -> Any:
+        return self.is_gathering(node.own)
+
     def _is_gate(self) -> bool:
         return True
 

@@ -16,8 +16,9 @@ from learned_opt_base.optimizer import Optimizer
 from learned_opt_base.precision.storage import cast, compute_dtype, store
 from learned_opt_base.schedule import Schedule
 from learned_opt_base.state import MOST_CALLS, OptState, counted
-from learned_opt_base.trees import sharding
+from learned_opt_base.trees import float8, memory, sharding
 from learned_opt_base.trees.boxes import box_like
+from learned_opt_base.trees.complex_leaves import as_complex, with_real_pairs
 from learned_opt_base.trees.paths import Layout, some_paths, unbox
 
 NUM_STEPS = arguments.optional(arguments.integer(0, traceable=True, maximum=MOST_CALLS))
@@ -25,6 +26,7 @@ NUM_STEPS = arguments.optional(arguments.integer(0, traceable=True, maximum=MOST
 
 def unfold(opt: Nestable, ctx: Context, slots: Tree = None) -> Node:
     """The nesting, in which only the leaves that train are seen."""
+    ctx = ctx.replace(_layout=with_real_pairs(ctx._layout))
     trainable = tree_checks.trainable(ctx._layout)
     root = Node(opt, trainable, ctx, slots)
     root.hide_frozen()
@@ -38,7 +40,9 @@ def unfold(opt: Nestable, ctx: Context, slots: Tree = None) -> Node:
 def unfold_state(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> Node:
     iteration, num_steps = unbox((state.iteration, state.num_steps))
     ctx = Context(iteration, num_steps, key, state.state, kwargs or {}, Layout(state.params))
-    root = unfold(opt, ctx, unbox(state.slots))
+    # The counts are read as they are. Other slots leave the host only when a hook asks for them.
+    slots = jax.tree.map(lambda x: x if np.ndim(x) else memory.on_device(x), unbox(state.slots))
+    root = unfold(opt, ctx, slots)
     if starts := unbox(getattr(state, "starts", None)):
         rules = root.rules
         for name, group in starts.items():
@@ -139,7 +143,10 @@ def _advance(
     as_updates: bool,
 ) -> tuple[list[Any], OptState]:
     model_state = tree_checks.next_model_state(state.state, model_state, state.iteration)
-    old_slots, slots_treedef = jax.tree.flatten(state.slots)
+    slots = float8.without_their_slots(state.slots, Layout(state.params))
+    stored, slots_treedef = jax.tree.flatten(slots)
+    old_slots = list(map(memory.on_device, stored))
+    state = state.replace(slots=jax.tree.unflatten(slots_treedef, old_slots))
     moved, slots, spoiled = sharding.with_auto_axes(
         _move,
         (opt, state.replace(state=model_state), grad, key, kwargs, as_updates),
@@ -151,7 +158,7 @@ def _advance(
         params=None,
         state=model_state,
         iteration=counted(state.iteration),
-        slots=jax.tree.unflatten(slots_treedef, slots),
+        slots=jax.tree.unflatten(slots_treedef, map(memory.beside, slots, stored)),
     )
 
 
@@ -172,7 +179,7 @@ def _move(
     return (
         [
             new if new is None else sharding.keep_sharding(new, p)
-            for new, p in zip(moved, root.layout.params)
+            for new, p in zip(moved, jax.tree.leaves(state.params))
         ],
         [sharding.keep_sharding(*pair) for pair in pairs],
         spoiled if root.is_gated else None,
@@ -181,6 +188,7 @@ def _move(
 
 def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any], list[Any], Any]:
     layout, params, ctx = root.layout, root.params, root.ctx
+    statistics = tree_checks.statistics(layout, grad)
     grad = tree_checks.gradients(layout, grad, layout.flatten(root.treatments()))
     # Rounding noise follows real steps, so that a skipped call leaves no trace in later ones.
     # This also reads every rate before a gate's branch, from which it could not be kept.
@@ -201,7 +209,17 @@ def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any],
         moved = layout.flatten(layout.map(apply, params, outcome.step, counts, ctx.paths))
         return moved, jax.tree.leaves(outcome.slots), jnp.asarray(outcome.spoiled)
 
-    return root.step(grad, finish)
+    moved, slots, spoiled = root.step(grad, finish)
+    is_gathering = bool(statistics) and jnp.any(
+        jnp.array([n.opt._is_gathering(n) for n in root.walk()])
+    )
+    for index, new in statistics.items():
+        old = layout.params[index]
+        # Behind a gate, a value that is not finite would outlast the step that it cost.
+        is_bad = root.is_gated and spoiled | ~jnp.isfinite(new).all()
+        new = float8.overwritten(old, new, is_gathering, is_bad)
+        moved[index] = new - old if as_updates else new
+    return as_complex(layout, moved), slots, spoiled
 
 
 def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> None:

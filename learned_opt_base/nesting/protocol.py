@@ -107,6 +107,9 @@ class Nestable(Optimizer, Component):
     def _before_set_params(self, node: "Node") -> Tree:
         return node.own
 
+    def _is_gathering(self, node: "Node") -> Any:
+        return False
+
     def _is_gate(self) -> bool:
         return False
 

@@ -10,6 +10,8 @@ import numpy as np
 from learned_opt_base.objects.pytree import Tree, is_key
 from learned_opt_base.precision.rounding import HALF_PRECISION
 from learned_opt_base.precision.storage import store
+from learned_opt_base.trees.complex_leaves import gradient_as_pairs
+from learned_opt_base.trees.float8 import statistics_among
 from learned_opt_base.trees.paths import Layout, quote_path, some_paths, spell_path, unbox
 
 _TRAINABLE = (*HALF_PRECISION, jnp.dtype(jnp.float32), jnp.dtype(jnp.float64))
@@ -68,17 +70,11 @@ def adopt(tree: Tree, what: str) -> Tree:
 
 
 def trainable(layout: Layout) -> Tree:
-    """The parameters, with None for those that are only carried along: integers, keys, empties."""
-
-    def keep(path: str, leaf: Any) -> Any:
-        if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
-            raise TypeError(
-                f"The parameter at {quote_path(path)} is {leaf.dtype}. Complex parameters are not "
-                "supported: store the real and imaginary parts as two leaves"
-            )
-        return leaf if leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating) else None
-
-    return layout.unflatten(map(keep, layout.paths, layout.params))
+    """The parameters, with None for integers, keys, empties and float8 statistics."""
+    floats = (
+        i for i, p in enumerate(layout.params) if p.size and jnp.issubdtype(p.dtype, jnp.floating)
+    )
+    return layout.keep(layout.whole, set(floats).difference(statistics_among(layout)))
 
 
 def check_trainable_dtypes(layout: Layout, params: Tree) -> None:
@@ -116,6 +112,18 @@ def _check_shape(leaf: Any, shape: tuple[int, ...], what: str, path: str) -> Non
         )
 
 
+def statistics(layout: Layout, grad: Tree) -> dict[int, jax.Array]:
+    """The new value of each of flax's float8 statistics that has one, checked."""
+    indices = statistics_among(layout)
+    given, found = align(layout, grad, "gradient") if indices else [], {}
+    for i in indices:
+        if given[i] is not None:
+            _check_numeric(given[i], "gradient", layout.paths[i])
+            _check_shape(given[i], layout.params[i].shape, "gradient", layout.paths[i])
+            found[i] = jnp.asarray(given[i], layout.params[i].dtype)
+    return found
+
+
 def with_slots(result: Any, owner: Any, hook: str) -> tuple[Any, Tree]:
     """What a hook returned, which must be a pair that ends with the slots."""
     if type(result) is not tuple or len(result) != 2:
@@ -151,6 +159,10 @@ def gradients(layout: Layout, grad: Tree, plan: Sequence[Any]) -> Tree:
                 "can go without one"
             )
         _check_numeric(leaf, "gradient", path)
+        if index in layout.complex_leaves:
+            if not treatment.per_example:
+                _check_shape(leaf, param.shape[:-1], "gradient", path)
+            leaf = leaves[index] = gradient_as_pairs(leaf)
         if getattr(leaf, "dtype", None) == jax.dtypes.float0 or jnp.iscomplexobj(leaf):
             raise TypeError(f"The gradient at {quote_path(path)} must be real, got {leaf!r}")
         shape = jnp.shape(leaf)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.precision.encoding import MIN_INT8_SIZE, Int8, is_encoded
 from learned_opt_base.precision.rounding import HALF_PRECISION, Seed, round_stochastically
+from learned_opt_base.trees.memory import on_device
 from learned_opt_base.trees.paths import quote_path, spell_path
 
 
@@ -71,7 +72,7 @@ class SlotStorage:
 
     def __init__(self, slots: Tree, step: Any, owner: str) -> None:
         self._slots, self._step, self._owner = slots, step, owner
-        self._stored, self._treedef = jax.tree.flatten(slots, is_encoded)
+        self._stored, self._treedef = jax.tree.flatten(jax.tree.map(on_device, slots), is_encoded)
         self._loaded = [
             _compiled(type(x).decode)(x) if is_encoded(x) else cast(x, compute_dtype(x.dtype))
             for x in self._stored

@@ -110,7 +110,7 @@ def _rerun(make: Make, layout: Layout, params: Tree, shapes: list[Shape]) -> _Fo
 
     def run(tree: Tree) -> Tree:
         other = Layout(tree)
-        other.paths = layout.paths
+        other.paths, other.complex_leaves = layout.paths, layout.complex_leaves
         return make(other.keep(other.whole, seen), other)
 
     specs = [jax.ShapeDtypeStruct(shape, p.dtype) for shape, p in zip(shapes, layout.params)]

@@ -71,6 +71,8 @@ class Layout:
         self.treedef: Any = treedef
         self.keys: list[KeyPath] = [keys for keys, _ in flat]
         self.params = [leaf for _, leaf in flat]
+        # Those of `params` that stand as real pairs for a complex leaf.
+        self.complex_leaves: set[int] = set()
         self.paths: list[str] = []
         # For each leaf, the structure of the box that holds it alone, or None.
         self.boxes: list[Any] = []

@@ -63,6 +63,9 @@ class Accumulate(Gate):
     def calls_per_step(self) -> int:
         return self.every
 
+    def is_gathering(self, slots: AccumulateSlots) -> jax.Array:
+        return slots.calls > 0
+
     def inner_context(self, params: Tree, ctx: Context) -> Context:
         if ctx.num_steps is None:
             return ctx

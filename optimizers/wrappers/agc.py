@@ -1,3 +1,5 @@
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +16,13 @@ def _input_axes(shape: tuple[int, ...], out_axes: tuple[int, ...] | None) -> lis
     if sum(length > 1 for length in shape) <= 1:
         return axes
     return [0] if len(shape) <= 3 else axes[:-1]
+
+
+def _units_of_complex(spec: jax.ShapeDtypeStruct, out_axes: tuple[int, ...] | None) -> Any:
+    """Names the axes, so that the last one, of the real pairs, is not taken for the outputs."""
+    if not jnp.issubdtype(spec.dtype, jnp.complexfloating):
+        return out_axes
+    return tuple(sorted(set(range(spec.ndim)) - set(_input_axes(spec.shape, out_axes))))
 
 
 def _only_if(x: jax.Array, keep: bool) -> jax.Array | None:
@@ -64,7 +73,8 @@ class AGC(Wrapper):
     def _settings(self, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
         selected = ctx.select(self.mask, params)
         clipped = ctx.map_whole(_only_if, params, selected)
-        return selected, ctx.output_axes(self.out_axes, clipped)
+        out_axes = ctx.output_axes(self.out_axes, clipped)
+        return selected, ctx.map_whole(_units_of_complex, ctx.leaf_specs, out_axes)
 
     def _clip_units(self, g: jax.Array, g_norm: jax.Array | None, p_norm: jax.Array) -> jax.Array:
         if g_norm is None:

@@ -11,10 +11,11 @@ from learned_opt_base.nesting.outermost import check_origin, start
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
 from learned_opt_base.state import CarriedState, OptState
-from learned_opt_base.tools.changing.clocks import boxed_like, open_state
+from learned_opt_base.tools.changing.clocks import open_state
 from learned_opt_base.tools.changing.lineage import Lineage
 from learned_opt_base.tools.changing.transfer import Transfer
 from learned_opt_base.trees import sharding
+from learned_opt_base.trees.memory import in_place_of
 from learned_opt_base.trees.paths import unbox
 
 
@@ -63,7 +64,7 @@ def carry_over(
         left = calls.node.ctx.num_steps - calls.steps
         fresh = fresh.replace(num_steps=calls.steps + left * calls.calls_per_step)
     transfer = Transfer(lineage, is_moved=params is not None, knows_shapes=not is_bare)
-    slots = boxed_like(fresh.slots, new.fold(transfer.slots_for))
+    slots = in_place_of(fresh.slots, new.fold(transfer.slots_for))
     result = fresh.replace(
         params=None if is_bare else fresh.params, iteration=calls.steps, slots=slots
     )

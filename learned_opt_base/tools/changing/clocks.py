@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-
 from learned_opt_base.nesting.adapter import composable
 from learned_opt_base.nesting.composable import Composable
 from learned_opt_base.nesting.gate import Gate
 from learned_opt_base.nesting.outermost import check_origin, unfold_state
 from learned_opt_base.nesting.protocol import Node
-from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
 from learned_opt_base.state import AdapterSlots, OptState
 
@@ -63,7 +60,3 @@ def open_state(tool: str, opt: Optimizer, state: Any) -> Node:
     except (AttributeError, TypeError, ValueError):
         check_origin(opt, state)
         raise
-
-
-def boxed_like(old: Tree, slots: Tree) -> Tree:
-    return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(slots))

@@ -13,8 +13,9 @@ from learned_opt_base.optimizer import OPTIMIZER, Optimizer
 from learned_opt_base.precision.encoding import is_encoded
 from learned_opt_base.precision.storage import SlotStorage
 from learned_opt_base.state import MOST_CALLS, OptState
-from learned_opt_base.tools.changing.clocks import boxed_like, open_state, places, set_clocks
+from learned_opt_base.tools.changing.clocks import open_state, places, set_clocks
 from learned_opt_base.trees import sharding
+from learned_opt_base.trees.memory import in_place_of, on_device
 from learned_opt_base.trees.paths import unbox
 
 
@@ -59,7 +60,7 @@ def set_slots(opt: Optimizer, state: OptState, slots: Tree, step: Any = None) ->
         return _stored_like(x, slots, root.ctx.iteration) if is_instance(x) else x
 
     new = root.fold(lambda node: jax.tree.map(put, node.own, is_leaf=is_instance))
-    state = state.replace(slots=boxed_like(state.slots, new))
+    state = state.replace(slots=in_place_of(state.slots, new))
     return sharding.replicate_unplaced(tree_checks.without_shared_buffers(state), root.layout)
 
 
@@ -69,4 +70,4 @@ def _stored_like(old: Tree, given: Tree, step: Any) -> Tree:
     )
     storage = SlotStorage(old, step, "set_slots")
     stored = storage.store(tree_checks.replacement(storage.load(), given, "slot", step))
-    return jax.tree.map(sharding.place_like, stored, old)
+    return jax.tree.map(lambda x, like: sharding.place_like(x, on_device(like)), stored, old)

@@ -65,7 +65,6 @@ def test_integers_booleans_and_keys_are_carried_along():
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ({"a": {"z": jnp.ones(2, jnp.complex64)}}, "'a/z' is complex64"),
         ({"a": ["relu"]}, "'a/0' must be an array"),
         ({"act": jax.nn.relu}, "eqx.filter"),
         ({"a": jnp.ones(2, jnp.float8_e4m3fn)}, "'a' is float8_e4m3fn.*Freeze"),

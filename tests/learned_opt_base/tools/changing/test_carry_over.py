@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optimizers as o
-from learned_opt_base import OptState, carry_over, find_states, get_count, to_optax
+from learned_opt_base import OptState, carry_over, find_states, get_count, restore, save, to_optax
 from tests.helpers import assert_close, assert_same, random_tree
 from tests.subclasses import Overriding, Own, OwnUpdate, Rule
 
@@ -251,6 +251,18 @@ def test_donation():
     assert_same(carried, expected)
     assert state.params["dense"]["kernel"].is_deleted()
     assert get_count(jax.jit(new.update, donate_argnums=0)(expected, PARAMS)) == 4
+
+
+@pytest.mark.parametrize("shapes_only", [False, True])
+def test_a_checkpoint_of_the_result_restores_into_init(shapes_only, tmp_path):
+    old, new = o.Freeze(o.Adam(), "head/.*"), o.SkipNonFinite(o.Adam())
+    carried, plain = {"run": carry_over(old, trained(old), new)}, {"run": new.init(PARAMS)}
+    for saved, template in ((carried, plain), (plain, carried)):
+        save(tmp_path / "run", saved)
+        template = jax.eval_shape(lambda t=template: t) if shapes_only else template
+        restored = restore(tmp_path / "run", template)
+        assert_same(restored, saved)
+        assert_same(go(new, restored["run"], 1), go(new, saved["run"], 1))
 
 
 def test_boxes_stay():
