@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import optimizers as o
 from learned_opt_base import carry_over, describe, restore, save, to_optax
-from tests.helpers import random_tree
+from tests.helpers import load_vectors, random_tree
 
 SHAPES = {"kernel": (8, 3), "shift": (3,)}
 PARAMS, TARGET = (
@@ -59,6 +59,29 @@ def test_they_take_the_steps_of_their_real_twin(opt):
     assert state.params["kernel"].dtype == jnp.complex64 and loss(state.params) < loss(PARAMS)
     assert_near(state.params, as_complex(twin.params))
     assert_near(opt.eval_params(state), as_complex(opt.eval_params(twin)))
+
+
+@pytest.mark.parametrize(("name", "opt"), [("Adam", o.Adam(0.05)), ("SGD", o.SGDM(0.02, 0.9))])
+def test_a_complex_model_follows_torch(name, opt):
+    def read(x):
+        if not isinstance(x, dict):
+            return x
+        if "real" in x:
+            return jnp.array(x["real"]) + 1j * jnp.array(x["imag"])
+        return {key: read(value) for key, value in x.items()}
+
+    recorded = load_vectors("torch_complex")
+    x, y = read(recorded["x"]), read(recorded["y"])
+
+    @jax.jit
+    @jax.grad
+    def grad(p):
+        return jnp.mean(jnp.abs(x @ p["weight"] + p["bias"] - y) ** 2) * p["gain"] ** 2
+
+    state = opt.init(read(recorded["params"]))
+    for expected in recorded[name]["after_each_step"]:
+        state = opt.update(state, grad(state.params))
+        assert_near(state.params, read(expected))
 
 
 def test_selectors_and_units_go_by_the_complex_shape():
