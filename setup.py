@@ -33,7 +33,6 @@ TESTS = [
 
 setup(
     name="learned-opt-base",
-    version="0.1.0",
     description="Optimizers for JAX that you instantiate, nest, configure from gin and subclass",
     long_description=pathlib.Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

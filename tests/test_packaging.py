@@ -24,7 +24,7 @@ def site(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     built = python("-m", "build", "--wheel", "--no-isolation", cwd=source)
     assert built.returncode == 0, built.stderr
@@ -46,7 +46,8 @@ def test_the_wheel_holds_every_subpackage_and_gin_file(site, package):
 def test_the_first_example_and_the_gin_files(site, tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     program = f"""{example}
-import gin, gin_configs, learned_opt_base, optimizers
+import gin, gin_configs, importlib.metadata, learned_opt_base, optimizers
+assert importlib.metadata.version("learned-opt-base") == learned_opt_base.__version__
 for package in (gin_configs, learned_opt_base, optimizers):
     assert package.__file__.startswith({str(site)!r})
 gin.parse_config('include "gin_configs/adamw.gin"')
