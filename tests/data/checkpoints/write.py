@@ -52,6 +52,7 @@ FAMILIES = {
     "bf16_adam": o.BF16Adam(0.01),
     "cubed_adam": o.BF16Adam(0.01, beta2=0.98, encoding="cubed"),
     "int8_adam": o.Adam(0.01, moment_dtype="int8"),
+    "ademamix": o.WeightDecay(o.AdEMAMix(0.01, warmup_steps=5), 0.1, cautious=True),
     "adafactor": o.Stacked(o.Adafactor(min_dim_size_to_factor=2), "kernel"),
     "lion": o.Lion(0.01),
     "muon": o.Muon(),
