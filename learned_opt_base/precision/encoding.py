@@ -113,11 +113,13 @@ class Int8(Encoded):
         largest, smallest = _Blocks(value.shape).extremes(bits)
         # The floor keeps the scale a normal number, which no device flushes to zero.
         largest = jnp.maximum(largest, 1 << 23)
-        needed = 32 - jax.lax.clz(jnp.maximum(largest - smallest, 0) // (levels - 2))
+        needed = 32 - jax.lax.clz(jax.lax.div(jnp.maximum(largest - smallest, 0), levels - 2))
         dropped = jnp.clip(needed, _FEWEST_DROPPED, _MOST_DROPPED)
         top = (largest + (1 << dropped) - 1) >> dropped
         top -= (largest < _INFINITY) & (top << dropped == _INFINITY)
-        scales = from_bits(top << dropped | dropped)
+        # XLA would repeat all this for each element of the block, but it repeats no division.
+        one = jax.lax.optimization_barrier(jnp.ones_like(top))
+        scales = from_bits(jax.lax.div(top << dropped | dropped, one))
 
         dropped, origin = self._unpack(scales)
         jitter = noise(seed, value.shape, dropped.astype(jnp.uint32)).astype(jnp.int32)
