@@ -74,6 +74,7 @@ def sum_of_squares(x: Any, axes: Sequence[int] | None = None) -> jax.Array:
     """Over all of `x`, or over `axes`, which are then kept with length 1. At least in float32."""
     if not isinstance(x, jax.Array) or x.dtype != jnp.float32:
         x = jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+        x = abs(x) if jnp.iscomplexobj(x) else x
     if axes is None:
         return lax.reduce_sum(lax.mul(x, x), tuple(range(x.ndim)))
     return jnp.sum(x * x, axis=axes, keepdims=True)

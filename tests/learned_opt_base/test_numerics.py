@@ -53,10 +53,11 @@ def test_norms_keep_zeros_infinities_and_nans(value):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_the_global_norm_takes_any_real_leaf(wrap):
+def test_the_global_norm_takes_any_numeric_leaf(wrap):
     measure = wrap(numerics.global_norm)
     assert measure([3, 4.0, None, np.float64(12)]) == 13
     assert measure({}) == 0
+    assert measure(jnp.array([3j, 4]) * 2.0**100) == 5 * 2.0**100
     assert measure([jnp.float16([300, 400]), jnp.ones(0)]) == 500
     assert measure(jnp.ones(1024, jnp.bfloat16)) == 32
     assert measure([2.0**100, jnp.float16(1)]) == 2.0**100
