@@ -73,6 +73,7 @@ def scale(tree: Tree, factor: Any) -> Tree:
 def sum_of_squares(x: Any, axes: Sequence[int] | None = None) -> jax.Array:
     """Over all of `x`, or over `axes`, which are then kept with length 1. At least in float32."""
     if not isinstance(x, jax.Array) or x.dtype != jnp.float32:
+        x = jnp.abs(x) if jnp.iscomplexobj(x) else x
         x = jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
         x = abs(x) if jnp.iscomplexobj(x) else x
     if axes is None:
@@ -114,16 +115,23 @@ def _total(scalars: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(lax.add, scalars, jnp.zeros((), dtype))
 
 
+@jax.jit  # So that it is traced once for each shape.
+def _add_squares(total: Any, x: Any, factor: Any = None) -> jax.Array:
+    return total + sum_of_squares(x if factor is None else x * factor)
+
+
 def global_norm(tree: Tree) -> jax.Array:
     """The Euclidean norm of all leaves together, at any scale, and nearly always in one pass."""
-    leaves = jax.tree.leaves(tree)
-    quick = sqrt(_total([sum_of_squares(x) for x in leaves]))
+    leaves, zero = jax.tree.leaves(tree), jnp.zeros((), jnp.float32)
+    quick = sqrt(functools.reduce(_add_squares, leaves, zero))
 
     def rescaled() -> jax.Array:
         # On a CPU, a factor that two leaves share is spread into a temporary of their shape.
         factor, *copies = lax.optimization_barrier([_rescaling(quick)] * (len(leaves) + 1))
-        squares = jax.jit(lambda x, factor: sum_of_squares(x * factor))
-        return sqrt(_total(list(map(squares, leaves, copies)))) / factor
+        total = zero
+        for x, copy in zip(leaves, copies):
+            total = _add_squares(total, x, copy)
+        return sqrt(total) / factor
 
     return remeasure(quick, rescaled, floor=1e-15)
 

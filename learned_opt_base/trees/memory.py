@@ -8,10 +8,7 @@ from learned_opt_base.objects.pytree import is_traced
 
 
 def _is_on_host(x: Any) -> bool:
-    return (
-        isinstance(x, jax.Array)
-        and getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
-    )
+    return getattr(getattr(x, "aval", None), "memory_space", None) is jax.memory.Space.Host
 
 
 def on_device(x: Any) -> Any:

@@ -27,8 +27,13 @@ class VariablePath(str):
     box: Any
 
 
-def is_box(node: object) -> bool:
-    return isinstance(node, meta.AxisMetadata | nnx.Variable)
+@functools.cache  # Asked of every leaf, and slow to ask of an abstract class.
+def _is_box_class(cls: type) -> bool:
+    return issubclass(cls, meta.AxisMetadata | nnx.Variable)
+
+
+def is_box(node: Any) -> bool:
+    return _is_box_class(node.__class__)
 
 
 def unbox(tree: Tree) -> Tree:
@@ -73,18 +78,16 @@ class Layout:
         self.params = [leaf for _, leaf in flat]
         # Those of `params` that stand as real pairs for a complex leaf.
         self.complex_leaves: set[int] = set()
-        self.paths: list[str] = []
+        self.paths = [spell_path(keys) for keys in self.keys]
         # For each leaf, the structure of the box that holds it alone, or None.
         self.boxes: list[Any] = []
         for node in jax.tree.leaves(params, is_leaf=is_box):
-            box: Any = jax.tree.structure(node)
-            for _ in range(box.num_leaves):
-                path = spell_path(self.keys[len(self.paths)])
-                self.boxes.append(box if is_box(node) and box.num_leaves == 1 else None)
-                if isinstance(node, nnx.Variable) and box.num_leaves == 1:
-                    path = VariablePath(path)
-                    path.box = box
-                self.paths.append(path)
+            box: Any = jax.tree.structure(node) if is_box(node) else None
+            count = 1 if box is None else box.num_leaves
+            if isinstance(node, nnx.Variable) and count == 1:
+                path = self.paths[len(self.boxes)] = VariablePath(self.paths[len(self.boxes)])
+                path.box = box
+            self.boxes += [box if count == 1 else None] * count
 
     @functools.cached_property
     def known_paths(self) -> list[str]:
