@@ -6,6 +6,7 @@ Both sides run in this process, interleaved, under `jit` with donation, on a GPT
 import argparse
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 import platform
@@ -145,16 +146,22 @@ def stepper(update: Callable[..., Any], state: Tree, grad: Tree, calls: int) -> 
     return run
 
 
-def interleave(runs: list[Callable[[], Any]], rounds: int) -> list[float]:
-    """The median seconds of each, after a round to warm up."""
+def interleave(runs: list[Callable[[], Any]], rounds: int, cold: bool = False) -> list[float]:
+    """The median seconds of each, after a round to warm up. `cold` runs each on empty caches."""
     times: list[list[float]] = [[] for _ in runs]
     rng = np.random.default_rng(0)
     for _ in range(rounds + 1):
         # In a fixed order, each would always inherit the same state of the caches.
         for index in rng.permutation(len(runs)):
+            if cold:
+                jax.clear_caches()
+                gc.collect()
+            # A full collection takes half as long as a trace, and would land on either side.
+            gc.disable()
             start = time.perf_counter()
             runs[index]()
             times[index].append(time.perf_counter() - start)
+            gc.enable()
     return [statistics.median(samples[1:]) for samples in times]
 
 
@@ -226,25 +233,22 @@ def small_tree(leaves: int) -> Tree:
 
 
 def overhead_table(case: Case, rounds: int) -> None:
-    def afresh(work: Callable[[], Any]) -> None:
-        jax.clear_caches()
-        work()
-
     def trace(update: Callable[..., Any], state: Tree, grad: Tree) -> Any:
         return jax.jit(update, donate_argnums=0).trace(state, grad)
 
-    def row(name: str, runs: list[Callable[[], Any]], rounds: int, divisor: int = 1) -> None:
-        ours, theirs = (1e3 * t / divisor for t in interleave(runs, rounds))
+    def row(name: str, runs: list[Any], rounds: int, divisor: int = 1, cold: bool = False) -> None:
+        ours, theirs = (1e3 * t / divisor for t in interleave(runs, rounds, cold))
         print(f"| {name} | {compare(ours, theirs)} |", flush=True)
 
-    def cold(work: Callable[..., Any], leaves: int) -> list[Callable[[], Any]]:
+    def cold_row(name: str, work: Callable[..., Any], leaves: int, rounds: int) -> None:
         tree = small_tree(leaves)
         jobs = [functools.partial(work, update, state, tree) for update, state in sides(case, tree)]
-        return [functools.partial(afresh, job) for job in jobs]
+        row(f"{name}, {leaves:,} leaves", jobs, rounds, cold=True)
 
     print("| Clipped AdamW | ms, ours / optax | Ratio |\n|---|---|---|")
-    row("Tracing, 400 leaves", cold(trace, 400), 3)
-    row("Tracing and compiling, 400 leaves", cold(lambda *a: trace(*a).lower().compile(), 400), 2)
+    for leaves, times in ((200, 9), (400, 9), (2000, 3)):
+        cold_row("Tracing", trace, leaves, times)
+    cold_row("Tracing and compiling", lambda *args: trace(*args).lower().compile(), 400, 2)
     tree = small_tree(20)
     eager = [stepper(update, state, tree, 10) for update, state in sides(case, tree)]
     row("An update without `jit`, 20 leaves", eager, rounds, divisor=10)
@@ -252,7 +256,6 @@ def overhead_table(case: Case, rounds: int) -> None:
         tree = small_tree(leaves)
         inits = [case.ours.init, case.theirs.init]
         row(f"`init`, {leaves:,} leaves", [functools.partial(f, tree) for f in inits], 3)
-        row(f"Tracing, {leaves:,} leaves", cold(trace, leaves), 2)
 
 
 def main() -> None:
