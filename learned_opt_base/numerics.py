@@ -138,9 +138,22 @@ def global_norm(tree: Tree) -> jax.Array:
 
 def all_finite(tree: Tree) -> jax.Array:
     """Whether no leaf holds a NaN or an infinity."""
-    # Each sum is 0 or NaN. Unlike `isfinite(x).all()`, it needs no temporary on a CPU.
-    zeros = [lax.sub(x, x) for x in jax.tree.leaves(tree)]
-    return _total([lax.reduce_sum(x, tuple(range(x.ndim))) for x in zeros]) == 0
+    return _total([_zero_if_finite(jnp.asarray(x)) for x in jax.tree.leaves(tree)]) == 0
+
+
+def _zero_if_finite(x: jax.Array) -> jax.Array:
+    """Unlike `isfinite(x).all()`, it needs no temporary on a CPU."""
+    axes = tuple(range(x.ndim))
+    if x.dtype == jnp.float16 and jax.default_backend() == "cpu":
+        # There only a reduction of several arrays at once reads float16 without a copy.
+        found = lax.reduce((jnp.isnan(x), jnp.isinf(x)), (False, False), _either, axes)
+        return lax.bitwise_or(*found).astype(jnp.float32)
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return lax.reduce_sum(lax.sub(x, x), axes)
+
+
+def _either(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    return tuple(map(lax.bitwise_or, a, b))
 
 
 def clip_factor(length: jax.Array, limit: Any) -> jax.Array:
