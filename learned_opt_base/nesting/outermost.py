@@ -225,16 +225,20 @@ def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any],
 def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> None:
     """Raises if the slots are not shaped like those that `opt` starts with."""
 
-    def first_slots() -> Tree:
-        root = unfold_state(opt, state.replace(slots=None), key, kwargs)
+    def first_slots(model_state: Tree) -> Tree:
+        root = unfold_state(opt, state.replace(slots=None, state=model_state), key, kwargs)
         return root.fold(lambda node: node.first_slots(node.params, node.ctx))
 
-    try:
-        expected = jax.eval_shape(first_slots)
-    except Exception:  # `init` may have had a key or keywords that `update` lacks.
-        return
-    # Not `!=`, which takes two dataclasses with equally many fields for the same.
-    if str(jax.tree.structure(expected)) != str(jax.tree.structure(unbox(state.slots))):
+    def may_come_from(model_state: Tree) -> bool:
+        try:
+            expected = jax.eval_shape(first_slots, model_state)
+        except Exception:  # `init` may have had a key or keywords that `update` lacks.
+            return model_state is state.state
+        # Not `==`, which takes two dataclasses with equally many fields for the same.
+        return str(jax.tree.structure(expected)) == str(jax.tree.structure(unbox(state.slots)))
+
+    # The model state may have come only after `init`.
+    if not may_come_from(state.state) and not may_come_from(None):
         nesting = ", ".join(
             type(node).__name__ for node in walk(opt) if isinstance(node, Optimizer)
         )
