@@ -42,6 +42,7 @@ class Context:
         key: The random key given to `init` or `update`, or None.
         model_state: The model's newest state.
         kwargs: The extra keywords of `init` or `update`, such as `loss`.
+        enclosing: The optimizers around this one, the outermost first.
     """
 
     iteration: Any
@@ -53,6 +54,7 @@ class Context:
     _layer_axes: tuple[int, ...] = ()
     _depth: int = 0
     _members: tuple[int, ...] = ()  # The way to it through the groups whose members share leaves.
+    enclosing: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, ctx: "Context", **more: Any) -> Self:
@@ -165,6 +167,14 @@ class Context:
     def previous_setting(self, name: str) -> Any:
         """In a hook that gets slots: a float field as it was one real step earlier."""
         raise AttributeError("ctx.previous_setting exists only in the hooks that get slots")
+
+    def inner_metrics(self) -> dict[str, jax.Array]:
+        """In `admit`: the `metrics` of `opt`, before this call."""
+        raise AttributeError("ctx.inner_metrics exists only in Gate.admit")
+
+    def inner_step(self, grad: Tree) -> Tree:
+        """In `admit`: the step that `opt` would take on `grad`, or zeros. It changes no slot."""
+        raise AttributeError("ctx.inner_step exists only in Gate.admit")
 
     def select(self, selector: AnySelector | None, params: Tree) -> Tree:
         """A bool for each leaf of `params`. None selects them all."""

@@ -1,11 +1,15 @@
 """Wrappers that let the contained optimizer run on some calls only."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from learned_opt_base.nesting.context import Context
-from learned_opt_base.nesting.hooks import hook
+import jax
+
+from learned_opt_base.nesting.context import Context, SlotContext
+from learned_opt_base.nesting.group import run_alone
+from learned_opt_base.nesting.hooks import hook, overrides
 from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.nesting.tree_checks import with_slots
 from learned_opt_base.nesting.wrapper import Wrapper
@@ -28,6 +32,17 @@ class Admission(NamedTuple):
     kwargs: Mapping[str, Any] = {}
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _AdmitContext(SlotContext):
+    _inner: Node
+
+    def inner_metrics(self) -> dict[str, jax.Array]:
+        return self._inner.metrics()
+
+    def inner_step(self, grad: Tree) -> Tree:
+        return self._promote(run_alone(self._inner, grad).step)
+
+
 class Gate(Wrapper):
     """A wrapper that decides on each call whether `opt` runs.
 
@@ -36,14 +51,24 @@ class Gate(Wrapper):
 
     Attributes:
         guards_model_state: Whether a call that is turned away also loses its `model_state`.
+        takes_raw_grad: Whether `admit` gets the gradient in the dtypes that it came in.
     """
 
     guards_model_state: ClassVar[bool] = False
+    takes_raw_grad: ClassVar[bool] = False
 
     @hook
     @abc.abstractmethod
     def admit(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Admission, Tree]:
         """The decision and the new slots."""
+
+    @hook
+    def transform_admitted(self, grad: Tree, slots: Tree, ctx: Context) -> Tree:
+        """What `opt` sees in place of the admitted gradient. The slots are those that `admit` got.
+
+        It runs only if the gate opens, so its result needs no temporary copy of the model.
+        """
+        return grad
 
     @hook
     def calls_per_step(self) -> int:
@@ -84,20 +109,28 @@ class Gate(Wrapper):
     def _run_inner(
         self, node: Node, own: Tree, grad: Tree, ctx: Context, leave: Callable[..., R]
     ) -> R:
-        inner, promoted = node.parts[0], ctx._promote(grad)
+        inner, promoted = node.parts[0], grad if self.takes_raw_grad else ctx._promote(grad)
+        ctx = _AdmitContext.of(ctx, _inner=inner)
         result = self.admit(own, promoted, ctx._promote(node.params), ctx)
-        admission, own = with_slots(result, self, "admit")
+        admission, new = with_slots(result, self, "admit")
         # A float32 copy of a half-precision gradient would be built in full to enter the branch.
         grad = grad if admission.grad is promoted else admission.grad
         for inside in inner.walk() if admission.kwargs else ():
             inside.ctx = inside.ctx.replace(kwargs={**inside.ctx.kwargs, **admission.kwargs})
 
-        def count(outcome: Outcome) -> R:
-            slots = GateSlots(counted(inner.ctx.iteration), outcome.slots)
-            return leave(outcome._replace(slots=slots), grad, own)
+        def let_in() -> R:
+            seen = grad
+            if overrides(self, "transform_admitted"):
+                seen = self.transform_admitted(ctx._promote(grad), own, ctx)
+
+            def count(outcome: Outcome) -> R:
+                slots = GateSlots(counted(inner.ctx.iteration), outcome.slots)
+                return leave(outcome._replace(slots=slots), seen, new)
+
+            return inner.step(seen, count)
 
         def turn_away() -> R:
             slots = GateSlots(inner.ctx.iteration, inner.fold())
-            return leave(Outcome(None, slots, spoiled=self.guards_model_state), None, own)
+            return leave(Outcome(None, slots, spoiled=self.guards_model_state), None, new)
 
-        return branch(admission.open, lambda: inner.step(grad, count), turn_away)
+        return branch(admission.open, let_in, turn_away)

@@ -49,6 +49,7 @@ class Group(Composable):
         return {i: composable(opt) for i, opt in enumerate(self.members()) if opt is not None}
 
     def _unfold(self, params: Tree, ctx: Context, slots: Tree) -> tuple[Tree, list[Node]]:
+        ctx = ctx.replace(enclosing=(*ctx.enclosing, self))
         members, chosen = self._members(), self.assign(params, ctx)
         overlap = any(jax.tree.leaves(ctx.map_whole(lambda _, i: i is None, params, chosen)))
 
@@ -81,7 +82,7 @@ class Group(Composable):
 
     def _step(self, node: Node, grad: Tree, then: Callable[[Outcome], R]) -> R:
         ctx = node.ctx.replace(_members=(*node.ctx._members, -1))
-        outcomes = [_run_alone(part, node.layout.keep(grad, part.leaves)) for part in node.parts]
+        outcomes = [run_alone(part, node.layout.keep(grad, part.leaves)) for part in node.parts]
         steps = [ctx._promote(outcome.step) for outcome in outcomes]
         step, real = self.combine(steps, ctx._promote(node.params), ctx), None
         if node.is_gated:
@@ -102,7 +103,7 @@ def _all_real(_: Any, *flags: Any) -> Any:
     return functools.reduce(operator.and_, (flag for flag in flags if flag is not None), True)
 
 
-def _run_alone(member: Node, grad: Tree) -> Outcome:
+def run_alone(member: Node, grad: Tree) -> Outcome:
     """The outcome of one member, in a form that both branches of a gate can return."""
     params, ctx = member.params, member.ctx
 

@@ -102,6 +102,7 @@ class Wrapper(Remembering):
         if (frozen := self.frozen_leaves(params, ctx)) is not None:
             params = ctx.map_whole(lambda p, is_frozen: None if is_frozen else p, params, frozen)
         inner_ctx = self.inner_context(params, ctx).replace(_depth=ctx._depth + 1)
+        inner_ctx = inner_ctx.replace(enclosing=(*ctx.enclosing, self))
         return own, [self._inner_node(own, params, ctx, inner_ctx, slots)]
 
     def _inner_node(
