@@ -1,10 +1,12 @@
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from learned_opt_base import Context, Tree, Wrapper
-from learned_opt_base.arguments import Decay
-from learned_opt_base.extend import builtin
+from learned_opt_base.arguments import Decay, Flag
+from learned_opt_base.extend import added, builtin
 
 
 class ParamEMASlots(struct.PyTreeNode):
@@ -17,6 +19,20 @@ class ParamEMASlots(struct.PyTreeNode):
     is_behind: Tree
 
 
+class ExtendedEMASlots(ParamEMASlots):
+    """The slots with `debias` or `average_state`. Those of an option that is off are None.
+
+    Attributes:
+        weight: For each leaf, the total weight of what its average holds, from 0 toward 1.
+        state_average: The average of each float of the model state, by its path.
+        state_weight: The total weight of those.
+    """
+
+    weight: Tree
+    state_average: dict[str, jax.Array] | None
+    state_weight: jax.Array | None
+
+
 @builtin
 class ParamEMA(Wrapper):
     """Keeps a moving average of the parameters for `eval_params` (Polyak and Juditsky 1992).
@@ -26,30 +42,111 @@ class ParamEMA(Wrapper):
     Args:
         opt: The optimizer. Its steps are not changed.
         decay: The decay of the average.
+        debias: Whether to forget the starting point. The average is then the weighted mean of the
+            parameters after each step, and `p` before the first.
+        average_state: Whether to average the floats of the model state too, for `eval_state`.
+            `init` must then get the model state.
     """
 
     decay: Decay = 0.999
+    debias: Flag = added(default=False)
+    average_state: Flag = added(default=False)
 
     def init_slots(self, params: Tree, ctx: Context) -> ParamEMASlots:
-        return _slots(params, is_behind=False)
+        if not self.debias and not self.average_state:
+            return ParamEMASlots(params, _each(params, False))
+        zero = jnp.zeros((), float)
+        return ExtendedEMASlots(
+            params,
+            _each(params, False),
+            weight=_each(params, zero) if self.debias else None,
+            state_average=_floats(ctx.model_state) if self.average_state else None,
+            state_weight=zero if self.debias and self.average_state else None,
+        )
 
     def transform_step(
-        self, step: Tree, slots: ParamEMASlots, params: Tree, ctx: Context
+        self, step: Tree, slots: Any, params: Tree, ctx: Context
     ) -> tuple[Tree, ParamEMASlots]:
-        average = self.averaged_params(slots, params, ctx)
+        slots = self._catch_up(slots, params, ctx)
+        if self.average_state:
+            slots = self._add_state(slots, _floats(ctx.model_state))
         # Unless the step waits for the average, XLA copies the parameters before overwriting them.
-        step = ctx.map_leaves(lambda s, a: jnp.where(jnp.isnan(a), a, s), step, average)
-        return step, _slots(average, is_behind=True)
+        step = ctx.map_leaves(lambda s, a: jnp.where(jnp.isnan(a), a, s), step, slots.average)
+        return step, slots.replace(is_behind=_each(params, True))
 
     def before_set_params(self, slots: ParamEMASlots, params: Tree, ctx: Context) -> ParamEMASlots:
-        return _slots(self.averaged_params(slots, params, ctx), is_behind=False)
+        return self._catch_up(slots, params, ctx)
 
     def averaged_params(self, slots: ParamEMASlots, params: Tree, ctx: Context) -> Tree:
-        def catch_up(a: jax.Array, p: jax.Array, is_behind: jax.Array) -> jax.Array:
-            return jnp.where(is_behind & (p != a), a + (1 - self.decay) * (p - a), a)
+        return self._catch_up(slots, params, ctx).average
 
-        return ctx.map_leaves(catch_up, slots.average, params, slots.is_behind)
+    def averaged_state(self, slots: Any, ctx: Context) -> Tree:
+        if not self.average_state:
+            return None
+        return jax.tree.map_with_path(
+            lambda keys, x: slots.state_average.get(_path(keys), x), ctx.model_state
+        )
+
+    def _catch_up(self, slots: Any, params: Tree, ctx: Context) -> Any:
+        """The slots with the current parameters added, where they were not yet."""
+        decay = ctx.previous_setting("decay")  # That of the step which made them.
+        weight = slots.weight if self.debias else None
+
+        def add(a: jax.Array, p: jax.Array, is_behind: jax.Array, weight: Any) -> jax.Array:
+            # An average that holds nothing yet follows the parameters.
+            is_due = is_behind if weight is None else is_behind | (weight == 0)
+            return jnp.where(is_due, _with_added(a, p, decay, weight), a)
+
+        def weigh(weight: jax.Array, is_behind: jax.Array) -> jax.Array:
+            return jnp.where(is_behind, _heavier(weight, decay), weight)
+
+        average = ctx.map_leaves(add, slots.average, params, slots.is_behind, weight)
+        if self.debias:
+            slots = slots.replace(weight=ctx.map_leaves(weigh, weight, slots.is_behind))
+        return slots.replace(average=average, is_behind=_each(params, False))
+
+    def _add_state(self, slots: Any, floats: dict[str, jax.Array]) -> ExtendedEMASlots:
+        if floats.keys() != slots.state_average.keys():
+            raise ValueError(
+                "ParamEMA(average_state=True) got a model state in update, but has no average for "
+                "it. Give it to init too: init(params, model_state)"
+            )
+        weight = slots.state_weight
+
+        def add(a: jax.Array, x: jax.Array) -> jax.Array:
+            # A gate around other leaves may yet drop this state, and a NaN would stay for good.
+            average = jnp.where(jnp.isfinite(a), _with_added(a, x, self.decay, weight), x)
+            return jnp.where(jnp.isfinite(x), average, a)
+
+        return slots.replace(
+            state_average=jax.tree.map(add, slots.state_average, floats),
+            state_weight=None if weight is None else _heavier(weight, self.decay),
+        )
 
 
-def _slots(average: Tree, is_behind: bool) -> ParamEMASlots:
-    return ParamEMASlots(average, jax.tree.map(lambda _: jnp.asarray(is_behind), average))
+def _with_added(average: jax.Array, x: jax.Array, decay: Any, weight: Any) -> jax.Array:
+    """Without `debias` the `weight` is None, and the starting point counts in full."""
+    share = 1 - decay if weight is None else (1 - decay) / _heavier(weight, decay)
+    new = jnp.where(x != average, average + share * (x - average), average)
+    return new if weight is None else jnp.where(weight == 0, x, new)
+
+
+def _heavier(weight: jax.Array, decay: Any) -> jax.Array:
+    return weight + (1 - decay) * (1 - weight)
+
+
+def _each(params: Tree, value: Any) -> Tree:
+    return jax.tree.map(lambda _: jnp.asarray(value), params)
+
+
+def _path(keys: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def _floats(model_state: Tree) -> dict[str, jax.Array]:
+    """Its floating-point leaves by path, in float32 or wider."""
+    return {
+        _path(keys): x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+        for keys, x in jax.tree.leaves_with_path(model_state)
+        if jnp.issubdtype(x.dtype, jnp.floating)
+    }
