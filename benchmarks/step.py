@@ -91,6 +91,30 @@ def cases() -> dict[str, Case]:
     }
 
 
+@dataclasses.dataclass(frozen=True)
+class Nesting:
+    """An optimizer that optax has no twin of, to be timed beside our float32 Adam.
+
+    Attributes:
+        calls: The calls that make one full cycle.
+    """
+
+    opt: Optimizer
+    grad_dtype: Any = jnp.float32
+    calls: int = 1
+
+
+def nestings() -> dict[str, Nesting]:
+    adam = o.Adam(RATE)
+    return {
+        "SkipSpikes(Adam)": Nesting(o.SkipSpikes(adam)),
+        "Monitor(Adam)": Nesting(o.Monitor(adam)),
+        "Monitor(Adam, every=10)": Nesting(o.Monitor(adam, every=10), calls=10),
+        "SkipNonFinite(Adam), float16": Nesting(o.SkipNonFinite(adam), jnp.float16),
+        "LossScale(Adam), float16": Nesting(o.LossScale(adam), jnp.float16),
+    }
+
+
 def gpt_tree(seed: int, layers: int, width: int = 512, vocabulary: int = 16_384) -> Tree:
     rng = np.random.default_rng(seed)
 
@@ -227,6 +251,28 @@ def step_table(chosen: dict[str, Case], scale: int, rounds: int) -> None:
     print(f"\nBandwidth: {3 * size / three_passes / 1e9:.0f} GB/s.\n")
 
 
+def nesting_table(chosen: dict[str, Nesting], scale: int, rounds: int) -> None:
+    params, grad = (gpt_tree(seed, 6 * scale, vocabulary=16_384 * scale) for seed in (0, 1))
+    repeats = 1 if jax.default_backend() == "cpu" else 20
+
+    def prepare(nesting: Nesting, calls: int) -> tuple[Callable[[], None], float]:
+        state = nesting.opt.init(params)
+        own_grad = jax.tree.map(lambda g: g.astype(nesting.grad_dtype), grad)
+        compiled = jax.jit(nesting.opt.update, donate_argnums=0).lower(state, own_grad).compile()
+        memory: Any = compiled.memory_analysis()
+        share = memory.temp_size_in_bytes / tree_bytes(params)
+        return stepper(compiled, state, own_grad, calls), share
+
+    print("| Nesting | ms a call, with / float32 Adam | Ratio | Temporaries, % |")
+    print("|---|---|---|---|")
+    for name, nesting in chosen.items():
+        calls = nesting.calls * repeats
+        (run, share), (adam, _) = prepare(nesting, calls), prepare(Nesting(o.Adam(RATE)), calls)
+        ms = (1e3 * t / calls for t in interleave([run, adam], rounds // nesting.calls + 2))
+        print(f"| {name} | {compare(*ms)} | {100 * share:.1f} |", flush=True)
+    print()
+
+
 def small_tree(leaves: int) -> Tree:
     shapes = [(64, 192), (192,), (64, 64), (64,), (64, 256), (256,), (256, 64), (64,)]
     return {f"leaf_{i}": jnp.full(shapes[i % 8], 0.5, jnp.float32) for i in range(leaves)}
@@ -260,8 +306,9 @@ def overhead_table(case: Case, rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = cases()
-    parser.add_argument("--only", nargs="+", choices=[*everything, "overhead"], help="rows to run")
+    everything, nested = cases(), nestings()
+    rows = [*everything, *nested, "overhead"]
+    parser.add_argument("--only", nargs="+", choices=rows, help="rows to run")
     parser.add_argument("--scale", type=int, default=1, help="multiplies layers and vocabulary")
     parser.add_argument("--rounds", type=int, default=41, help="timed rounds of each row")
     args = parser.parse_args()
@@ -275,6 +322,8 @@ def main() -> None:
     print(f"{hardware}, jax {jax.__version__}, optax {optax.__version__}\n")
     if chosen := {name: case for name, case in everything.items() if name in (args.only or [name])}:
         step_table(chosen, args.scale, args.rounds)
+    if names := [name for name in nested if name in (args.only or [name])]:
+        nesting_table({name: nested[name] for name in names}, args.scale, args.rounds)
     if "overhead" in (args.only or ["overhead"]):
         overhead_table(everything["Clipped AdamW"], args.rounds)
 

@@ -23,12 +23,15 @@ from optimizers.wrappers.freeze import Freeze
 from optimizers.wrappers.global_norm_clip import GlobalNormClip, GlobalNormClipSlots
 from optimizers.wrappers.gradient_clip import GradientClip, GradientClipOptimizer
 from optimizers.wrappers.grafted import Grafted, GraftedOptimizer
+from optimizers.wrappers.loss_scale import LossScale, LossScaleSlots
+from optimizers.wrappers.monitor import Monitor, MonitorSlots
 from optimizers.wrappers.param_ema import ParamEMA, ParamEMASlots
 from optimizers.wrappers.partition import Partition
 from optimizers.wrappers.per_example_clip import PerExampleClip
 from optimizers.wrappers.scale_rate import ScaleRate
 from optimizers.wrappers.schedule_free import ScheduleFree, ScheduleFreeSlots
 from optimizers.wrappers.skip_non_finite import SkipNonFinite, SkipNonFiniteSlots
+from optimizers.wrappers.skip_spikes import SkipSpikes, SkipSpikesSlots
 from optimizers.wrappers.stacked import Stacked
 from optimizers.wrappers.weight_decay import WeightDecay
 
@@ -59,6 +62,10 @@ __all__ = [
     "Linear",
     "Lion",
     "LionSlots",
+    "LossScale",
+    "LossScaleSlots",
+    "Monitor",
+    "MonitorSlots",
     "Muon",
     "MuonSlots",
     "OptaxOptimizer",
@@ -82,6 +89,8 @@ __all__ = [
     "ShampooSlots",
     "SkipNonFinite",
     "SkipNonFiniteSlots",
+    "SkipSpikes",
+    "SkipSpikesSlots",
     "Stacked",
     "Stair",
     "WeightDecay",

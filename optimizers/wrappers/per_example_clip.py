@@ -53,3 +53,12 @@ class PerExampleClip(Wrapper):
         if not jax.tree.leaves(grad):
             return grad, slots
         return jax.tree.map(lambda g: g.mean(0), jax.vmap(clip)(grad, _example_norms(grad))), slots
+
+
+def batch_gradient(grad: Tree, params: Tree, ctx: Context) -> Tree:
+    """The gradient, averaged over its examples if it has any."""
+
+    def mean(g: jax.Array, p: jax.Array) -> jax.Array:
+        return jnp.mean(g, 0, p.dtype) if jnp.ndim(g) > p.ndim else g
+
+    return ctx.map_whole(mean, grad, params)

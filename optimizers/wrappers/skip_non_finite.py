@@ -25,6 +25,7 @@ class SkipNonFinite(Gate):
     """
 
     guards_model_state = True
+    takes_raw_grad = True
 
     def init_slots(self, params: Tree, ctx: Context) -> SkipNonFiniteSlots:
         return SkipNonFiniteSlots(jnp.zeros((), jnp.int32))

@@ -84,6 +84,8 @@ def test_every_concrete_optimizer_and_schedule_is_registered():
 def test_arguments_round_trip(name):
     cls = getattr(optimizers, name)
     arguments = {n: other_than_default(p) for n, p in inspect.signature(cls).parameters.items()}
+    if name == "Monitor":
+        arguments["groups"] = [("a/.*", "a"), (Reference(Weights), "weights")]
     expected = cls(**{n: in_python(value) for n, value in arguments.items()})
     lines = [f"outer/{name}.{n} = {value!r}" for n, value in arguments.items()]
     if issubclass(cls, Optimizer):

@@ -41,11 +41,15 @@ CLASSES = [
     o.Stacked(o.Adafactor(min_dim_size_to_factor=2), "blocks/.*"),
     o.Accumulate(o.SGDM(), 16),
     o.SkipNonFinite(o.SGDM()),
+    o.SkipSpikes(o.SGDM()),
+    o.LossScale(o.Adam()),
+    o.Monitor(o.SGD()),
     o.ParamEMA(o.SGD()),
     o.ScheduleFree(o.Adam(beta1=0.0)),
 ]
 ADAMW = o.WeightDecay(o.Adam(o.Cosine(1e-3, warmup_fraction=0.1)), 0.1)
 NESTINGS = [
+    o.Monitor(o.LossScale(o.ParamEMA(ADAMW, debias=True, average_state=True), 2.0), 1, every=2),
     o.SkipNonFinite(o.Accumulate(o.ParamEMA(o.GlobalNormClip(ADAMW)), 3)),
     o.Partition([("img/.*", None), (".*bias", o.PerExampleClip(o.SGD())), (".*", ADAMW)]),
     o.ScheduleFree(o.Grafted(o.Accumulate(o.SGD(), 2), o.OptaxOptimizer(optax.lion(1.0)))),

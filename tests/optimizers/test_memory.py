@@ -15,6 +15,8 @@ LEAN = {
     "decay around a gate": o.WeightDecay(o.Accumulate(o.Adam(), 4), 0.1),
     "groups": o.Partition([("a", o.Lion()), ("b", o.ScaleRate(o.RMSProp(), [("b", 0.5)]))]),
     "frozen": o.Freeze(o.BF16Adam(), "a"),
+    "loss scale": o.LossScale(ADAMW),
+    "spikes": o.SkipSpikes(ADAMW),
     "average": o.ParamEMA(ADAMW),
     "adafactor": o.Adafactor(clipping_threshold=1.0, multiply_by_parameter_scale=True),
 }
@@ -48,3 +50,12 @@ def test_half_precision_costs_no_more_than_a_copy_of_each_tree_whose_norm_is_tak
 @pytest.mark.parametrize("name", ["decay around a gate", "groups", "frozen", "average"])
 def test_float16_is_rounded_without_a_temporary(name):
     assert temporaries(LEAN[name], "float16", "float16") < 0.02
+
+
+@pytest.mark.parametrize("gate", [o.SkipNonFinite, o.LossScale])
+def test_a_float16_gradient_is_checked_and_unscaled_without_a_temporary(gate):
+    assert temporaries(gate(ADAMW), grad="float16") < 0.02
+
+
+def test_a_monitor_that_measures_now_and_then_copies_single_leaves_only():
+    assert temporaries(o.Monitor(ADAMW, every=10), leaves="abcdefgh") < 3 / 8

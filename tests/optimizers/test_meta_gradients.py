@@ -10,6 +10,7 @@ from tests.helpers import random_tree, run
 
 ADAM = o.Adam(0.1, epsilon=1e-2, epsilon_root=1e-2)
 OPTIMIZERS = [
+    o.Monitor(o.SkipSpikes(o.ParamEMA(o.SGD(0.1), 0.5, debias=True)), every=2),
     o.SGDM(o.Linear(0.1, warmup_fraction=0.2, final_scale=0.1, power=0.5), nesterov=True),
     o.RMSProp(o.Rsqrt(0.1, timescale=2, shift=1), momentum=0.5),
     o.Adam(0.1),

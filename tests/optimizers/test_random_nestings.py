@@ -83,6 +83,9 @@ WRAPPERS = [
     o.Stacked,
     o.Accumulate,
     o.SkipNonFinite,
+    o.SkipSpikes,
+    o.LossScale,
+    o.Monitor,
     o.ParamEMA,
     o.ScheduleFree,
 ]
@@ -136,6 +139,14 @@ def cases(draw, depths):
                 opt = cls(opt, draw(st.sampled_from([p for p in shapes if shapes[p]])))
             case o.Accumulate:
                 opt = cls(opt, draw(st.integers(2, 3)))
+            case o.SkipSpikes:
+                opt = cls(opt, window=4)
+            case o.LossScale:
+                opt = cls(opt, initial=2.0, growth_interval=draw(st.sampled_from([7, 10**6])))
+            case o.Monitor:
+                opt = cls(opt, draw(st.sampled_from([None, 1])), every=draw(st.integers(1, 2)))
+            case o.ParamEMA:
+                opt = cls(opt, debias=draw(st.booleans()))
             case _:
                 opt = cls(opt)
         per_example |= cls is o.PerExampleClip
@@ -172,7 +183,7 @@ def check(case, seed):
     assert_same(resumed, states[-1])
 
 
-@pytest.mark.filterwarnings("ignore:The pattern")
+@pytest.mark.filterwarnings("ignore:The pattern", "ignore:.* stands outside a LossScale")
 @pytest.mark.parametrize(
     ("depths", "examples"),
     [(st.integers(2, 6), 6), (st.just(len(WRAPPERS)), 2)],

@@ -62,6 +62,7 @@ WITH_NORMS = {
     "adafactor": stacked(o.Adafactor(clipping_threshold=0.5, moment_dtype="float32")),
     "clipped": o.SkipNonFinite(o.GlobalNormClip(stacked(o.AGC(o.Grafted(o.SGD(), o.SGDM()))))),
     "user": RowScaled(),
+    "guards": stacked(o.Monitor(o.LossScale(o.SkipSpikes(o.SGDM(), 2), 2.0), every=3)),
 }
 MATRIX = {
     "muon": stacked(o.Muon()),
