@@ -15,7 +15,7 @@ REQUIRED = [
     "etils[epath]",
     "tensorstore",
 ]
-EXAMPLES = ["matplotlib>=3.9", "scikit-learn>=1.5", "tqdm>=4.66"]
+EXAMPLES = ["matplotlib>=3.9", "scikit-learn>=1.5", "tensorboardX>=2.6.5", "tqdm>=4.66"]
 TESTS = [
     *EXAMPLES,
     "build",

@@ -2,6 +2,8 @@
 
 python examples/train_lm.py --gin_file muon.gin --checkpoint_dir outputs/train_lm/checkpoint
 
+It skips spikes, and writes each layer's norms for `tensorboard --logdir outputs/train_lm`.
+
 For several processes, give each the same flags and its own --process_id. A checkpoint can be
 resumed on any number of processes and devices.
 """
@@ -9,6 +11,7 @@ resumed on any number of processes and devices.
 import argparse
 import contextlib
 import functools
+import os
 from typing import Any
 
 import byte_lm
@@ -16,9 +19,18 @@ import cli
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from tensorboardX import SummaryWriter
 from tqdm import trange
 
-from learned_opt_base import Optimizer, restore, save
+from learned_opt_base import (
+    CheckpointManager,
+    GateSlots,
+    Optimizer,
+    carry_over,
+    find_states,
+    restore,
+)
+from optimizers import Monitor, SkipSpikes
 
 STEPS_BETWEEN_SAVES = 100
 VALIDATION_BATCHES = 16
@@ -78,9 +90,10 @@ def sharded_batch(windows: np.ndarray, step: int, size: int, mesh: Mesh) -> jax.
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def train_step(
     model: byte_lm.Transformer, opt: Optimizer, state: Any, batch: jax.Array
-) -> tuple[Any, jax.Array]:
+) -> tuple[Any, dict[str, jax.Array]]:
     loss, grad = jax.value_and_grad(byte_lm.loss, argnums=1)(model, opt.get_params(state), batch)
-    return opt.update(state, grad, loss=loss), loss
+    state = opt.update(state, grad, loss=loss)
+    return state, opt.metrics(state) | {"loss": loss}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -88,6 +101,21 @@ def validation_loss(
     model: byte_lm.Transformer, opt: Optimizer, state: Any, batch: jax.Array
 ) -> jax.Array:
     return byte_lm.loss(model, opt.eval_params(state), batch)
+
+
+def resume(
+    directory: str, run: dict[str, Any], plain: Optimizer, guarded: Optimizer
+) -> tuple[CheckpointManager, dict[str, Any]]:
+    """The manager of `directory`, and its latest run, or `run` if it has none."""
+    try:
+        manager = CheckpointManager(directory)
+    except FileExistsError:  # Version 0.1.0 kept one checkpoint there, and guarded nothing.
+        manager = CheckpointManager(os.path.join(directory, "steps"))
+        if manager.latest_step() is None:
+            template = plain.init(run["state"].params, num_steps=len(run["loss"]))
+            old = restore(directory, run | {"state": template})
+            return manager, old | {"state": carry_over(plain, old["state"], guarded)}
+    return manager, run if manager.latest_step() is None else manager.restore(run)
 
 
 def main() -> None:
@@ -101,8 +129,9 @@ def main() -> None:
         )
     is_first = jax.process_index() == 0
     say = print if is_first else lambda _: None
-    opt = cli.load_optimizer(args)
-    say(f"Optimizer: {opt.name}")
+    plain = cli.load_optimizer(args)
+    say(f"Optimizer: {plain.name}")
+    opt = Monitor(SkipSpikes(plain), groups=1)
     model = byte_lm.Transformer(args.width, args.layers)
 
     with cli.exit_on_bad_input():
@@ -115,11 +144,13 @@ def main() -> None:
         # Some mistakes show in `update`.
         train_step.trace(model, opt, state, sharded_batch(training, 0, args.batch, mesh))
         run: dict[str, Any] = {"state": state, "step": 0, "loss": np.zeros(args.steps)}
+        manager = None
         if args.checkpoint_dir:
-            with contextlib.suppress(FileNotFoundError):
-                run = restore(args.checkpoint_dir, run)
-                say(f"Resuming at step {run['step']}")
-    arrays = jax.tree.leaves(run["state"])
+            manager, run = resume(args.checkpoint_dir, run, plain, opt)
+    if run["step"]:
+        say(f"Resuming at step {run['step']}")
+    # Without the kilobyte that the two gates keep on every device.
+    arrays = jax.tree.leaves((run["state"].params, find_states(run["state"], GateSlots)[1]))
     whole, local = sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
     say(f"Mesh: {dict(mesh.shape)}. State: {whole:,} bytes, {local:,} on each device")
 
@@ -127,14 +158,23 @@ def main() -> None:
     progress = trange(
         start, stop, initial=start, total=args.steps, unit="step", disable=not is_first
     )
-    for step in progress:
-        batch = sharded_batch(training, step, args.batch, mesh)
-        run["state"], run["loss"][step] = train_step(model, opt, run["state"], batch)
-        run["step"] = step + 1
-        progress.set_postfix(loss=f"{run['loss'][step]:.4f}", refresh=False)
-        if args.checkpoint_dir and (run["step"] % STEPS_BETWEEN_SAVES == 0 or run["step"] == stop):
-            with cli.exit_on_bad_input():
-                save(args.checkpoint_dir, run)
+    # `purge_step` hides what a killed run logged after its last checkpoint.
+    board = SummaryWriter(
+        args.output_dir / "tensorboard", purge_step=start + 1, write_to_disk=is_first
+    )
+    with cli.exit_on_bad_input(), board, manager or contextlib.nullcontext():
+        for step in progress:
+            batch = sharded_batch(training, step, args.batch, mesh)
+            run["state"], metrics = train_step(model, opt, run["state"], batch)
+            metrics = jax.device_get(metrics)
+            run["step"], run["loss"][step] = step + 1, metrics["loss"]
+            for name, value in metrics.items():
+                board.add_scalar(name, value, run["step"])
+            progress.set_postfix(
+                loss=f"{metrics['loss']:.4f}", spikes=metrics["spikes"], refresh=False
+            )
+            if manager and (run["step"] % STEPS_BETWEEN_SAVES == 0 or run["step"] == stop):
+                manager.save(run["step"], run)
 
     batches = (sharded_batch(held_out, i, args.batch, mesh) for i in range(VALIDATION_BATCHES))
     losses = [float(validation_loss(model, opt, run["state"], batch)) for batch in batches]

@@ -1,7 +1,9 @@
 import importlib
 import os
 import re
+import shutil
 import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +11,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from tensorboardX.proto.event_pb2 import Event
 
 from examples import byte_lm
+from learned_opt_base import CheckpointManager
+from tests.helpers import DATA
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOY = ["--steps=12", "--width=16", "--layers=1", "--context=16", "--batch=8"]
@@ -59,6 +64,19 @@ def share_on_each_device(printed):
     return int(local) / int(whole)
 
 
+def logged(folder):
+    """Each scalar for TensorBoard, by step. A record is a length, an event and their checksums."""
+    scalars = {}
+    for file in Path(folder).iterdir():
+        data = file.read_bytes()
+        while data:
+            (length,) = struct.unpack("<Q", data[:8])
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            for value in event.summary.value:
+                scalars.setdefault(value.tag, {})[event.step] = value.simple_value
+    return scalars
+
+
 def test_two_processes_save_and_one_continues_on_another_mesh(command):
     first, second = on_two_processes("--checkpoint_dir=saved", "--stop_at=5")
     assert "{'replica': 1, 'shard': 4}" in first
@@ -75,6 +93,20 @@ def test_two_processes_save_and_one_continues_on_another_mesh(command):
     unbroken = np.loadtxt("unbroken/losses.txt")
     np.testing.assert_allclose(np.loadtxt("outputs/train_lm/losses.txt"), unbroken, rtol=1e-5)
     assert unbroken[-1] < unbroken[0] - 1
+    scalars = logged("outputs/train_lm/tensorboard")
+    np.testing.assert_allclose([scalars["loss"][i + 1] for i in range(12)], unbroken, rtol=1e-5)
+    assert min(scalars["grad_norm/block_0"].values()) > 0
+    assert scalars["spikes"][12] == scalars["non_finite/head"][12] == 0
+
+    # The first five steps of this run, as version 0.1.0 of the script saved them.
+    shutil.unpack_archive(DATA / "release" / "train_lm.zip", "released")
+    assert "Resuming at step 5" in command(
+        "--checkpoint_dir=released", "--replicas=4", "--stop_at=8"
+    )
+    assert "Resuming at step 8" in command("--checkpoint_dir=released", "--replicas=4")
+    assert CheckpointManager("released/steps").latest_step() == 12
+    losses = np.loadtxt("outputs/train_lm/losses.txt")
+    assert losses[:5].all() and losses[5:].max() < losses[0] - 1
 
 
 @pytest.mark.parametrize(
