@@ -79,8 +79,9 @@ def calls(side: str) -> Iterator[tuple[Callable[..., Any], Callable[..., Any]]]:
 def seconds(folder: Path, state: Tree, rounds: int) -> dict[tuple[str, str, str], float]:
     """The median for each call, clock and side, after one round of warming up."""
     samples = defaultdict(list)
-    for _ in range(rounds + 1):
-        for side in (OURS, UNCHECKED, ORBAX):
+    for turn in range(rounds + 1):
+        # Whichever follows orbax finds the allocator and the disk in another state.
+        for side in (OURS, UNCHECKED, ORBAX) if turn % 2 else (UNCHECKED, OURS, ORBAX):
             with calls(side) as pair:
                 for name, call in zip(("save", "restore"), pair):
                     wall, cpu = time.perf_counter(), time.process_time()
@@ -142,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=1000, help="of the timed state")
     parser.add_argument("--memory_megabytes", type=float, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:

@@ -21,22 +21,30 @@ MODULUS = 2**64
 # It is 5 modulo 8, so its powers repeat as late as any can.
 BASE = 0x9E3779B97F4A7C15
 
-# One table of this many powers serves every part of an array, and stays in the processor's cache.
-_ELEMENTS_AT_ONCE = 2**17
+# Rows differ only by a factor, so one small table of powers serves them all from the cache.
+_SHORTEST_ROW, _LONGEST_ROW = 2**8, 2**16
+_ELEMENTS_AT_ONCE = 2**22
 
 
 def region_sum(values: np.ndarray, region: Region, shape: Shape) -> int:
     """What `values`, the `region` of an array of this `shape`, add to its checksum."""
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    cell = _cell(values.shape)
-    axes = string.ascii_letters[: len(shape)]
+    axes = range(len(shape))
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in axes)
+    # A row is made of the axes from `split` on.
+    split = max((a for a in axes if math.prod(values.shape[a:]) >= _SHORTEST_ROW), default=0)
+    row = _cell(values.shape[split:], _LONGEST_ROW)
+    rows = _cell(values.shape[:split], _ELEMENTS_AT_ONCE // math.prod(row))
+    in_row = string.ascii_letters[split : len(shape)]
     total = 0
-    for part in cut(region, cell):
-        powers = _powers(cell, strides)[index_of(part, part)]
+    for part in cut(region, rows + row):
+        extent = index_of(part, part)
+        row_starts = _powers(rows, strides[:split])[extent[:split]]
+        along_row = _powers(row, strides[split:])[extent[split:]]
         corner = sum(axis.start * stride for axis, stride in zip(part, strides))
         for turn, words in enumerate(_words(np.asarray(values[index_of(part, region)]))):
+            row_sums = np.einsum(f"...{in_row},{in_row}->...", words, along_row)
             first_power = pow(BASE, turn * math.prod(shape) + corner, MODULUS)
-            total += first_power * int(np.einsum(f"{axes},{axes}->", words, powers))
+            total += first_power * int(np.vdot(row_sums, row_starts))
     return total % MODULUS
 
 
@@ -45,15 +53,15 @@ def header_sum(dtype: np.dtype, shape: Shape) -> int:
     return zlib.crc32(f"{dtype.name}{list(shape)}".encode())
 
 
-def _cell(shape: Shape) -> Shape:
-    """The longest run of an array's rows, or of a row, that is summed at once."""
+def _cell(shape: Shape, most: int) -> Shape:
+    """The shape of the longest run of such an array that has at most `most` elements."""
     return tuple(
-        min(length, max(1, _ELEMENTS_AT_ONCE // math.prod(shape[axis + 1 :])))
+        min(length, max(1, most // math.prod(shape[axis + 1 :])))
         for axis, length in enumerate(shape)
     )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _powers(cell: Shape, strides: Shape) -> np.ndarray:
     """`BASE**position` for the cell at an array's corner."""
     powers = np.ones((), np.uint64)

@@ -33,7 +33,9 @@ def test_any_cut_gives_the_polynomial_of_the_whole(data, shape):
     assert sum_of_parts(array, cell) == polynomial(array.ravel().tolist())
 
 
-@pytest.mark.parametrize("shape", [(300_001,), (2, 140_000), (700, 3, 150)])
+@pytest.mark.parametrize(
+    "shape", [(300_001,), (2, 140_000), (700, 3, 150), (3, 5, 301), (40_000, 2), (65, 66_000)]
+)
 def test_arrays_that_are_summed_in_several_turns(shape):
     array = np.random.default_rng(0).integers(2**32, size=shape, dtype=np.uint32)
     expected = polynomial(array.ravel().tolist())
