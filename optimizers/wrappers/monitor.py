@@ -90,7 +90,7 @@ class Monitor(Gate):
         metrics = {}
         for kind, groups in vars(slots).items():
             total, dtype = (jnp.sum, jnp.int32) if kind == "non_finite" else (norm, jnp.float32)
-            for name, value in groups.items():
+            for name, value in jax.tree.map(_replicated, groups).items():
                 metrics[f"{kind}/{name}"] = (total(value) if value.ndim else value).astype(dtype)
                 for layer in np.ndindex(value.shape) if value.ndim else ():
                     metrics["/".join([kind, name, *map(str, layer)])] = value[layer].astype(dtype)
@@ -145,6 +145,12 @@ class Monitor(Gate):
 
     def _join_norms(self, norms: Tree, ctx: Context) -> _ByGroup:
         return self._join(jnp.hypot, norm, norms, ctx)
+
+
+def _replicated(x: jax.Array) -> jax.Array:
+    """On an Explicit mesh, a sharded axis of layers could not be indexed."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 def _one_at_a_time(

@@ -78,6 +78,11 @@ class SkipSpikes(Gate):
     def admit(
         self, slots: SkipSpikesSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Admission, SkipSpikesSlots]:
+        if len(slots.norms.values) != self.window:
+            raise ValueError(
+                f"SkipSpikes has window={self.window}, but this state keeps "
+                f"{len(slots.norms.values)} values. Call carry_over(old_opt, state, new_opt)"
+            )
         length = global_norm(batch_gradient(grad, params, ctx))
         is_spike, norms = self._judge(slots.norms, length, _rounding(grad))
         losses = slots.losses

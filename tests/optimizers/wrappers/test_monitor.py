@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import optimizers as o
 from learned_opt_base import to_optax
@@ -137,6 +138,20 @@ def test_stacked_layers_are_told_apart(every):
     grads["blocks"]["w"] = grads["blocks"]["w"].at[1, 2, 0].set(jnp.nan)
     counts = measured(opt, run(opt, params, grads), "non_finite")
     assert counts == {"blocks": 2, "blocks/0": 0, "blocks/1": 0, "blocks/2": 2, "head": 0}
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_float16_nan_is_found_on_the_device_that_holds_its_layer(axis_type):
+    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu")[:4])
+    params = jnp.ones((4, 2))
+    params, grad = jax.device_put(
+        ({"w": params}, {"w": jnp.float16(params).at[3, 1].set(jnp.nan)}),
+        jax.NamedSharding(mesh, jax.P("x")),
+    )
+    opt = o.Stacked(o.Monitor(o.SkipNonFinite(o.SGD())), "w")
+    state = opt.update(opt.init(params), grad)
+    assert measured(opt, state, "non_finite") == {"w": 1, "w/0": 0, "w/1": 0, "w/2": 0, "w/3": 1}
+    assert jax.jit(opt.metrics)(state)["skipped"] == 1
 
 
 def test_a_group_of_stacked_and_plain_leaves_has_one_norm():
