@@ -16,8 +16,10 @@ REQUIRED = [
     "tensorstore",
 ]
 EXAMPLES = ["matplotlib>=3.9", "scikit-learn>=1.5", "tensorboardX>=2.6.5", "tqdm>=4.66"]
+PRETRAINED = ["huggingface-hub>=1.0", "safetensors>=0.5", "tokenizers>=1.0.1"]
 TESTS = [
     *EXAMPLES,
+    *PRETRAINED,
     "build",
     "dm-haiku>=0.0.16",
     "equinox>=0.13.2",
@@ -40,5 +42,5 @@ setup(
     packages=find_packages(include=["learned_opt_base*", "optimizers*", "gin_configs*"]),
     package_data={"": ["py.typed", "*.gin"]},
     install_requires=REQUIRED,
-    extras_require={"examples": EXAMPLES, "benchmarks": EXAMPLES, "test": TESTS},
+    extras_require={"examples": EXAMPLES + PRETRAINED, "benchmarks": EXAMPLES, "test": TESTS},
 )
