@@ -81,7 +81,7 @@ def test_the_losses_have_their_own_window_when_only_some_calls_give_one():
 
 def test_a_window_of_another_length_starts_empty():
     longer = SKIP.replace(window=8)
-    with pytest.raises(ValueError, match="keeps 7 values. Call carry_over"):
+    with pytest.raises(ValueError, match=r"keeps 7 values\. Call carry_over"):
         longer.update(SKIP.init(0.0), 1.0)
     with pytest.warns(UserWarning, match="SkipSpikes starts anew"):
         state = carry_over(SKIP, run(SKIP, 0.0, jnp.ones(7)), longer)
