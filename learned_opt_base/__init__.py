@@ -4,6 +4,7 @@ from learned_opt_base.arguments import MomentDtype
 from learned_opt_base.checkpoint.manager import CheckpointManager
 from learned_opt_base.checkpoint.restoring import restore, restore_params
 from learned_opt_base.checkpoint.saving import save
+from learned_opt_base.hidden_weights import HiddenWeights
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.gate import Admission, Gate
 from learned_opt_base.nesting.group import Group
@@ -46,6 +47,7 @@ __all__ = [
     "GateSlots",
     "Group",
     "GroupSlots",
+    "HiddenWeights",
     "LearningRate",
     "MomentDtype",
     "OptState",

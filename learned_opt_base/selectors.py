@@ -169,12 +169,28 @@ def check_fields(root: Pytree, paths: Sequence[str]) -> None:
                 check_matches_something(getattr(node, name), paths)
 
 
+def _dotted(selector: AnySelector, leaves: Sequence[tuple[str, Any]]) -> str | None:
+    if not isinstance(selector, Weights):
+        return None
+    paths = [
+        p for p, leaf in leaves if selector(p, leaf) and not selector(p.replace(".", "/"), leaf)
+    ]
+    if not paths:
+        return None
+    return (
+        f"Weights() does not split keys at dots, so it takes {some_paths(paths)} for weights. Give "
+        "mask=HiddenWeights(), which also leaves out embeddings and heads, or nest the keys with "
+        "flax.traverse_util.unflatten_dict(params, sep='.')"
+    )
+
+
 def doubts(
     ordered: Sequence[AnySelector], paths: Sequence[str], specs: Sequence[Any]
 ) -> Iterator[str]:
-    """Names each expression that matches nothing, or only what earlier selectors take."""
+    """Names each expression that matches nothing or is hidden, and what `Weights` misreads."""
     yield from filter(None, (_no_match(selector, paths) for selector in ordered))
     left = leaves = list(zip(paths, specs))
+    yield from filter(None, (_dotted(selector, leaves) for selector in ordered))
     for selector in ordered if len(ordered) > 1 else ():
         untaken = [leaf for leaf in left if not matches(selector, *leaf)]
         expression = expression_of(selector) if len(untaken) == len(left) else None
