@@ -16,6 +16,7 @@ from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arr
 from learned_opt_base.precision.rounding import hash_name
 from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
 from learned_opt_base.selectors import AnySelector
+from learned_opt_base.trees import dealing
 from learned_opt_base.trees.complex_leaves import as_complex
 from learned_opt_base.trees.paths import Layout, quote_path
 
@@ -84,6 +85,16 @@ class Context:
             self.layer_axes,
             *rest,
         )
+
+    def map_matrices(self, f: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+        """What `map_leaves` gives, for costly work on whole matrices.
+
+        On a mesh, under `jit`, each leaf or layer is computed whole on one device, and the devices
+        share the work.
+        """
+        if (mesh := dealing.shared_mesh((tree, rest, self._layout.params))) is None:
+            return self.map_leaves(f, tree, *rest)
+        return dealing.deal(f, (tree, *rest), self.layer_axes, self._layout, mesh)
 
     def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
         """`map_leaves` for a tree of slots, with the results rounded as they will be stored.

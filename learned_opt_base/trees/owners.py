@@ -52,6 +52,9 @@ class Owner:
         for i, axis in enumerate(axes):
             if split[i] is None and axis not in split:
                 split[i] = axis
+        for i, (k, n) in enumerate(zip(slot, param)):
+            if split[i] is None and i not in split and min(k, n) > 1:
+                split[i] = i
         return tuple(split)
 
 

@@ -42,8 +42,11 @@ def _spec_along(shape: tuple[int, ...], axes: SlotAxes, sharding: NamedSharding)
 def _tie_along(slot: jax.Array, param: jax.Array, axes: SlotAxes) -> jax.Array:
     """Only the compiler knows an Auto sharding, so this ties the slot to a sample of `param`."""
     kept = {axis: index for index, axis in enumerate(axes) if axis is not None}
-    strides = [n // slot.shape[kept[a]] if a in kept else n for a, n in enumerate(param.shape)]
+    lengths = [slot.shape[kept[axis]] if axis in kept else 1 for axis in range(param.ndim)]
+    strides = [max(n // k, 1) for n, k in zip(param.shape, lengths)]
     sample = jax.lax.slice(param, [0] * param.ndim, param.shape, strides)
+    padding = [(0, k - n, 0) for n, k in zip(sample.shape, lengths)]
+    sample = jax.lax.pad(sample, jnp.zeros((), sample.dtype), padding)
     sample = sample.squeeze([axis for axis in range(param.ndim) if axis not in kept])
     sample = sample.transpose([sorted(kept).index(axis) for axis in kept])
     sample = jax.lax.broadcast_in_dim(sample, slot.shape, tuple(kept.values()))

@@ -1,0 +1,172 @@
+"""Deals leaves out to the devices of a mesh, so that each is computed whole, and once.
+
+Leaves of equal shapes are stacked. Sharding the stack along its first axis then moves them all in
+one collective, and another brings the results back.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from learned_opt_base.objects.pytree import Tree, is_compiling, join_arrays, split_arrays
+from learned_opt_base.trees.paths import Layout
+from learned_opt_base.trees.tie import tie
+
+Arrays = list[jax.Array]
+
+
+class _Kind(NamedTuple):
+    """What leaves must have in common to be stacked."""
+
+    layers: tuple[int, ...]
+    arrays: tuple[tuple[tuple[int, ...], Any], ...]
+    rest: Any
+
+
+def shared_mesh(tree: Tree) -> AbstractMesh | None:
+    """The mesh of `tree`, if it has several devices and the compiler may place work on them."""
+    meshes = (jax.typeof(x).sharding.mesh for x in split_arrays(tree)[0])
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.size == 1 or not mesh.are_all_axes_auto or not is_compiling():
+        return None
+    return None if jax.sharding.get_abstract_mesh().manual_axes else mesh
+
+
+def deal(
+    f: Callable[..., Any],
+    trees: Sequence[Tree],
+    layer_axes: Tree,
+    layout: Layout,
+    mesh: AbstractMesh,
+) -> Tree:
+    """`f` of each leaf of the `trees`, and of each layer along its `layer_axes` leading axes."""
+    groups: dict[_Kind, dict[int, Arrays]] = collections.defaultdict(dict)
+    for index, (count, *call) in enumerate(zip(*map(layout.flatten, (layer_axes, *trees)))):
+        if call[0] is not None:
+            arrays, rest = split_arrays(call)
+            layers, arrays = _for_each_layer(arrays, count)
+            groups[_Kind(layers, tuple((x.shape, x.dtype) for x in arrays), rest)][index] = arrays
+
+    results: dict[int, Any] = {}
+    is_done = None
+    for kind, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        apply = jax.jit(lambda arrays, rest=kind.rest: f(*join_arrays(arrays, rest)))
+        if not kind.arrays:
+            results |= dict.fromkeys(members, apply([]))
+            continue
+        first, *others = members.values()  # A stack waits for any one of its leaves.
+        calls = [[_after(is_done, x) for x in first], *others]
+        outputs, is_done = _deal_alike(apply, calls, kind.layers, mesh)
+        results.update(zip(members, outputs))
+    return layout.unflatten(map(results.get, range(len(layout.paths))))
+
+
+def _for_each_layer(arrays: Arrays, count: int) -> tuple[tuple[int, ...], Arrays]:
+    """The shape of the layers, and the arrays with those that layers share repeated for each."""
+    count = min(count, max((x.ndim for x in arrays), default=0))
+    if count == 0:
+        return (), arrays
+    arrays = [x.reshape(x.shape + (1,) * (count - x.ndim)) for x in arrays]
+    layers = jnp.broadcast_shapes(*(x.shape[:count] for x in arrays))
+    return layers, [jnp.broadcast_to(x, layers + x.shape[count:]) for x in arrays]
+
+
+def _deal_alike(
+    apply: Any, calls: list[Arrays], layers: tuple[int, ...], mesh: AbstractMesh
+) -> tuple[list[Tree], jax.Array]:
+    """The result of each call, and a flag that is ready when they are."""
+    # After the layers, which may be sharded: joining along a sharded axis would gather it.
+    axis, count = len(layers), math.prod(layers) * len(calls)
+    unstack = _unstacker(len(calls), axis)
+
+    def as_the_leaves_lie(stack: jax.Array) -> jax.Array:
+        spec = [None if i == axis else P.UNCONSTRAINED for i in range(stack.ndim)]
+        return lax.with_sharding_constraint(stack, NamedSharding(mesh, P(*spec)))
+
+    def to_pile(stack: jax.Array) -> jax.Array:
+        pile = stack.reshape(count, *stack.shape[axis + 1 :])
+        # Copies fill the last round. Zeros could give NaN, which would spoil a derivative.
+        spare = jnp.broadcast_to(pile[:1], (-count % mesh.size, *pile.shape[1:]))
+        return jnp.concatenate([pile, spare]) if len(spare) else pile
+
+    def to_leaves(pile: jax.Array) -> Arrays:
+        stack = as_the_leaves_lie(pile[:count].reshape(*layers, len(calls), *pile.shape[1:]))
+        alike = next((given for given in stacks if given.shape == stack.shape), None)
+        return unstack(stack if alike is None else tie(stack, alike))
+
+    stacks = [as_the_leaves_lie(jnp.stack(column, axis)) for column in zip(*calls)]
+    dealt = P(mesh.axis_names)
+    results, is_done = jax.shard_map(
+        functools.partial(_in_turn, apply),
+        mesh=mesh,
+        in_specs=dealt,
+        out_specs=(dealt, P()),
+        check_vma=False,  # `f` is written for one device.
+    )(list(map(to_pile, stacks)))
+    piles, treedef = jax.tree.flatten(results)
+    columns = list(map(to_leaves, piles))
+    return [
+        jax.tree.unflatten(treedef, [c[i] for c in columns]) for i in range(len(calls))
+    ], is_done
+
+
+def _in_turn(apply: Any, hand: Arrays) -> tuple[Tree, jax.Array]:
+    """`lax.map`, with each result written over an argument of its shape, which saves a pile."""
+    first = [x[0] for x in hand]
+    specs, treedef = jax.tree.flatten(apply.eval_shape(first))
+    piles, places = list(hand), []
+    for spec in specs:
+        fits = (i for i, x in enumerate(hand) if (x.shape[1:], x.dtype) == (spec.shape, spec.dtype))
+        places.append(next((i for i in fits if i not in places), len(piles)))
+        if places[-1] == len(piles):
+            piles.append(jnp.zeros((len(hand[0]), *spec.shape), spec.dtype))
+
+    def take_turn(turn: jax.Array, carry: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        piles, arrays = list(carry[0]), carry[1]
+        for place, result in zip(places, jax.tree.leaves(apply(arrays))):
+            piles[place] = lax.dynamic_update_index_in_dim(piles[place], result, turn, 0)
+        # Read after the writing. A read before it would make the compiler copy the piles.
+        return piles, [lax.dynamic_index_in_dim(x, turn + 1, 0, False) for x in piles[: len(hand)]]
+
+    piles, _ = lax.fori_loop(0, len(hand[0]), take_turn, (piles, first))
+    results = [piles[i] for i in places]
+    return jax.tree.unflatten(treedef, results), _when_ready(results)
+
+
+def _when_ready(arrays: Arrays) -> jax.Array:
+    """True, in a way that the compiler cannot know before it has the arrays."""
+    entry = sum(x.ravel()[0] for x in list(filter(_has_floats, arrays))[:1])
+    return jnp.isnan(entry) | (entry == entry)
+
+
+def _after(is_ready: jax.Array | None, x: jax.Array) -> jax.Array:
+    """`x`, but not sooner than `is_ready`, so that the piles of one shape are alive at a time.
+
+    XLA's CPU backend drops an `optimization_barrier` before it orders the work.
+    """
+    if is_ready is None or not _has_floats(x):
+        return x
+    return lax.select(is_ready, x, lax.full(x.shape, 0, x.dtype))
+
+
+def _has_floats(x: jax.Array) -> bool:
+    return x.size > 0 and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _unstacker(count: int, axis: int) -> Callable[[jax.Array], Arrays]:
+    """`jnp.unstack`, with the indices as data. As constants, each would compile its own kernel."""
+    vectors = lax.optimization_barrier([np.array([i, -1], np.int32) for i in range(count)])
+    indices = [vector[0] for vector in vectors]
+    take = functools.partial(
+        lax.dynamic_index_in_dim, axis=axis, keepdims=False, allow_negative_indices=False
+    )
+    return lambda stack: [take(stack, index) for index in indices]
