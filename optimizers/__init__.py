@@ -1,12 +1,13 @@
 """What you instantiate: rules, wrappers, schedules, selectors and recipes."""
 
-from learned_opt_base import OptionalPattern, Schedule, Weights
+from learned_opt_base import HiddenWeights, OptionalPattern, Schedule, Weights
 from optimizers.adafactor import Adafactor, AdafactorSlots
 from optimizers.adam import Adam, AdamSlots
 from optimizers.ademamix import AdEMAMix, AdEMAMixSlots
 from optimizers.bf16_adam import BF16Adam
 from optimizers.lion import Lion, LionSlots
 from optimizers.muon import Muon, MuonSlots
+from optimizers.normuon import NorMuon, NorMuonSlots
 from optimizers.optax_optimizer import OptaxOptimizer
 from optimizers.pieced_schedules import Join, Piecewise, Restarts
 from optimizers.recipes.big_vision import from_big_vision
@@ -17,12 +18,14 @@ from optimizers.sgd import SGD
 from optimizers.sgdm import SGDM, SGDMSlots
 from optimizers.shampoo import Shampoo, ShampooSlots
 from optimizers.soap import SOAP, SOAPSlots
+from optimizers.soap_muon import SOAPMuon, SOAPMuonSlots
 from optimizers.wrappers.accumulate import Accumulate, AccumulateSlots
 from optimizers.wrappers.agc import AGC
 from optimizers.wrappers.freeze import Freeze
 from optimizers.wrappers.global_norm_clip import GlobalNormClip, GlobalNormClipSlots
 from optimizers.wrappers.gradient_clip import GradientClip, GradientClipOptimizer
 from optimizers.wrappers.grafted import Grafted, GraftedOptimizer
+from optimizers.wrappers.hyperball import Hyperball
 from optimizers.wrappers.loss_scale import LossScale, LossScaleSlots
 from optimizers.wrappers.monitor import Monitor, MonitorSlots
 from optimizers.wrappers.param_ema import ParamEMA, ParamEMASlots
@@ -58,6 +61,8 @@ __all__ = [
     "GradientClipOptimizer",
     "Grafted",
     "GraftedOptimizer",
+    "HiddenWeights",
+    "Hyperball",
     "Join",
     "Linear",
     "Lion",
@@ -68,6 +73,8 @@ __all__ = [
     "MonitorSlots",
     "Muon",
     "MuonSlots",
+    "NorMuon",
+    "NorMuonSlots",
     "OptaxOptimizer",
     "OptionalPattern",
     "ParamEMA",
@@ -80,6 +87,8 @@ __all__ = [
     "Restarts",
     "Rsqrt",
     "SGDMSlots",
+    "SOAPMuon",
+    "SOAPMuonSlots",
     "SOAPSlots",
     "ScaleRate",
     "Schedule",

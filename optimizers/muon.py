@@ -1,12 +1,9 @@
-import functools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from learned_opt_base import (
@@ -23,16 +20,19 @@ from learned_opt_base import (
     zero_moments,
 )
 from learned_opt_base.arguments import Decay, Flag, Positive, PositiveCount
-from learned_opt_base.extend import Contained, OutAxes, builtin, misfit, quote_path, unbound
-from learned_opt_base.numerics import divide, norm
+from learned_opt_base.extend import Contained, OutAxes, added, builtin, misfit, unbound
 from optimizers.adam import Adam
+from optimizers.matrices import orthogonalization
+from optimizers.matrices.matrices import Matrices
+from optimizers.matrices.orthogonalization import Coefficients
+from optimizers.matrices.reading import Reading
+from optimizers.matrices.weights import Split, check_weights, read_weights
 from optimizers.sgdm import apply_momentum
 
 _WEIGHTS = unbound(Weights)
 _OUTER_LAYER = re.compile(
     r"embed|(^|/)(head|lm_head|logits|classifier|wte|wpe)(/|$)", re.IGNORECASE
 )
-_ATTENTION_INPUT = re.compile(r"(^|/)(query|key|value)/kernel$")
 _FALLBACK_PEAK = 1e-3
 
 
@@ -41,85 +41,15 @@ def hidden_weights(path: str, leaf: Any) -> bool:
     return _WEIGHTS(path, leaf) and not _OUTER_LAYER.search(path)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def newton_schulz(x: jax.Array, steps: int) -> jax.Array:
     """Keeps the singular vectors of a matrix, and brings its singular values near 1."""
-    # An oblong matrix is cheaper to iterate on through its Gram matrix, which stays accurate for
-    # three steps at a time. The loop lets all leaves share one workspace.
-    most = 3 if max(x.shape) > 1.5 * min(x.shape) else 1
-    rounds = [min(most, steps - done) for done in range(0, steps, most)]
-    kinds = sorted(set(rounds))
-    branches = [functools.partial(_iterate, steps=kind) for kind in kinds]
-    x, _ = jax.lax.scan(
-        lambda x, kind: (jax.lax.switch(kind, branches, x), None),
-        divide(x, norm(x) + 1e-7),
-        np.array([kinds.index(kind) for kind in rounds], np.int32),
-    )
-    return x
-
-
-def _iterate(x: jax.Array, steps: int) -> jax.Array:
-    is_tall = x.shape[0] > x.shape[1]
-    gram, factors = x.T @ x if is_tall else x @ x.T, []
-    for _ in range(steps):
-        factor = 3.4445 * jnp.eye(len(gram), dtype=x.dtype) - 4.7750 * gram + 2.0315 * (gram @ gram)
-        factors.append(factor)
-        gram = factor @ gram @ factor
-    product = functools.reduce(jnp.matmul, factors)
-    return x @ product if is_tall else product @ x
+    return orthogonalization.iterate(x, [orthogonalization.QUINTIC] * steps)
 
 
 class MuonSlots(struct.PyTreeNode):
     """The decayed sum of the gradients."""
 
     momentum: Tree
-
-
-class _Orthogonalize(UpdateRule):
-    """What `Muon` does to the leaves that it takes."""
-
-    learning_rate: LearningRate
-    muon: "Muon"
-
-    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        self._output_axes(params, ctx)
-        return ctx.map_whole(lambda t: t.replace(optimizer=type(self.muon).__name__), treatments)
-
-    def init_slots(self, params: Tree, ctx: Context) -> MuonSlots:
-        return MuonSlots(zero_moments(params, self.muon.moment_dtype))
-
-    def direction(
-        self, slots: MuonSlots, grad: Tree, params: Tree, ctx: Context
-    ) -> tuple[Tree, MuonSlots]:
-        x, m = apply_momentum(slots.momentum, grad, self.muon.momentum, self.muon.nesterov, ctx)
-        return ctx.map_leaves(self._as_matrix, x, self._output_axes(params, ctx)), MuonSlots(m)
-
-    def _output_axes(self, params: Tree, ctx: Context) -> Tree:
-        def axes(_: Any, given: Any, path: str, spec: jax.ShapeDtypeStruct) -> tuple[int, ...]:
-            if spec.ndim < 2:
-                raise ValueError(
-                    f"Muon's mask selects {quote_path(path)}, whose shape {spec.shape} is no matrix"
-                )
-            if given is not None:
-                return given
-            return (1, 2) if spec.ndim == 3 and _ATTENTION_INPUT.search(path) else (spec.ndim - 1,)
-
-        given = ctx.output_axes(self.muon.out_axes, params)
-        return ctx.map_whole(axes, params, given, ctx.paths, ctx.leaf_specs)
-
-    def _as_matrix(self, x: jax.Array, out_axes: tuple[int, ...]) -> jax.Array:
-        if x.size == 0:
-            return x
-        order = [axis for axis in range(x.ndim) if axis not in out_axes] + list(out_axes)
-        outputs = math.prod(x.shape[axis] for axis in out_axes)
-        inputs = x.size // outputs
-        x = x.transpose(order)
-        d = newton_schulz(x.reshape(inputs, outputs), self.muon.ns_steps)
-        if self.muon.consistent_rms is None:
-            d *= math.sqrt(max(1, outputs / inputs))
-        else:
-            d *= self.muon.consistent_rms * math.sqrt(max(inputs, outputs))
-        return d.reshape(x.shape).transpose(np.argsort(order).tolist())
 
 
 @builtin
@@ -144,6 +74,13 @@ class Muon(Group):
         out_axes: `(selector, axes)` pairs that name a weight's output axes. By default the last
             axis, and the last two of flax's rank-3 query, key and value kernels.
         moment_dtype: What `m` is stored in: "float32", "bfloat16" or "int8".
+        coefficients: "polar_express" (Amsel et al. 2025), or one `(a, b, c)` for each iteration,
+            in place of `ns_steps`.
+        split: `(selector, parts)` pairs that cut a weight's outputs into that many equal parts,
+            or into a list of sizes. Each part is a matrix of its own.
+
+    A rule of this kind subclasses it, and overrides `orthogonalize` or, to remember something,
+    `init_matrices` and `transform_matrices`.
     """
 
     learning_rate: LearningRate = 0.02
@@ -155,8 +92,36 @@ class Muon(Group):
     mask: Selector | None = None
     out_axes: OutAxes | None = None
     moment_dtype: MomentDtype = None
+    coefficients: Coefficients | None = added(default=None)
+    split: Split | None = added(default=None)
+
+    def orthogonalize(self, x: jax.Array) -> jax.Array:
+        """Hook: one matrix of inputs by outputs, with its singular values brought near 1."""
+        if self.coefficients is None:
+            return newton_schulz(x, self.ns_steps)
+        if self.coefficients == "polar_express":
+            return orthogonalization.polar_express(x)
+        return orthogonalization.iterate(x, self.coefficients)
+
+    def init_matrices(self, params: Tree, matrices: Matrices, ctx: Context) -> Tree:
+        """Hook: what the rule remembers besides the momentum."""
+        return None
+
+    def transform_matrices(
+        self, x: Tree, slots: Tree, grad: Tree, matrices: Matrices, ctx: Context
+    ) -> tuple[Tree, Tree]:
+        """Hook: the direction for the momentum `x`, before the shape's factor, and the slots."""
+        return matrices.map(self.orthogonalize, x), slots
 
     def validate(self) -> None:
+        steps = len(self.coefficients) if isinstance(self.coefficients, tuple) else 5
+        if self.coefficients is not None and self.ns_steps not in (steps, type(self).ns_steps):
+            raise misfit(
+                self,
+                "coefficients sets the number of iterations, so leave ns_steps out",
+                "coefficients",
+                "ns_steps",
+            )
         is_bare = callable(self.learning_rate) and not isinstance(self.learning_rate, Schedule)
         if is_bare and self.fallback is None and self.consistent_rms is None:
             raise misfit(
@@ -179,3 +144,36 @@ class Muon(Group):
 
     def assign(self, params: Tree, ctx: Context) -> Tree:
         return ctx.choose([(hidden_weights if self.mask is None else self.mask, 0)], params, 1)
+
+
+class _Orthogonalize(UpdateRule):
+    """What a `Muon` does to the leaves that it takes."""
+
+    learning_rate: LearningRate
+    muon: Muon
+
+    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        muon, name = self.muon, type(self.muon).__name__
+        check_weights(name, params, muon.out_axes, muon.mask is None, ctx)
+        return self._matrices(params, ctx).annotate(name, treatments, params)
+
+    def init_slots(self, params: Tree, ctx: Context) -> Tree:
+        slots = MuonSlots(zero_moments(params, self.muon.moment_dtype))
+        own = self.muon.init_matrices(params, self._matrices(params, ctx).undealt(), ctx)
+        return slots if own is None else (slots, own)
+
+    def direction(self, slots: Tree, grad: Tree, params: Tree, ctx: Context) -> tuple[Tree, Tree]:
+        muon, matrices = self.muon, self._matrices(params, ctx)
+        slots, own = (slots, None) if isinstance(slots, MuonSlots) else slots
+        x, m = apply_momentum(slots.momentum, grad, muon.momentum, muon.nesterov, ctx)
+        x, own = muon.transform_matrices(x, own, grad, matrices, ctx)
+        direction = ctx.map_leaves(self._scale_for_shape, x, matrices.readings)
+        return direction, MuonSlots(m) if own is None else (MuonSlots(m), own)
+
+    def _scale_for_shape(self, x: jax.Array, reading: Reading) -> jax.Array:
+        if self.muon.consistent_rms is None:
+            return reading.scale(x, lambda inputs, outputs: math.sqrt(max(1, outputs / inputs)))
+        return self.muon.consistent_rms * reading.scale(x, lambda *sides: math.sqrt(max(sides)))
+
+    def _matrices(self, params: Tree, ctx: Context) -> Matrices:
+        return read_weights(params, self.muon.out_axes, self.muon.split, ctx)

@@ -4,10 +4,13 @@ from flax import struct
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
-from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import branch, zero_if_overflowing
+from learned_opt_base.extend import added, builtin
+from learned_opt_base.numerics import zero_if_overflowing
 from optimizers.matrices import kronecker
-from optimizers.matrices.kronecker import PRECISION, Factors
+from optimizers.matrices.decompositions import PRECISION, eigenvectors, rounding_error
+from optimizers.matrices.doubts import warn_of_stacks
+from optimizers.matrices.kronecker import Factors
+from optimizers.matrices.matrices import Matrices
 from optimizers.sgdm import apply_momentum
 
 
@@ -37,7 +40,10 @@ class Shampoo(UpdateRule):
         beta2: The decay of the statistics.
         epsilon: Added to their eigenvalues.
         precondition_every: The roots are computed at the first step, and then this many apart.
+            A leaf whose first gradients are zero also gets them at its first real one.
         max_dim: Longer axes are not preconditioned.
+        block_size: Cuts every longer axis into blocks of this size, the last one shorter. Each
+            block is preconditioned as a leaf of its own, and `max_dim` applies to the blocks.
     """
 
     learning_rate: LearningRate = 1e-3
@@ -46,33 +52,44 @@ class Shampoo(UpdateRule):
     epsilon: NonNegative = 1e-12
     precondition_every: PositiveCount = 10
     max_dim: PositiveCount = 4096
+    block_size: PositiveCount | None = added(default=None)
+
+    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        warn_of_stacks(type(self).__name__, params, ctx)
+        return self._blocks(params, ctx).annotate(type(self).__name__, treatments, params)
 
     def init_slots(self, params: Tree, ctx: Context) -> ShampooSlots:
-        zeros = ctx.map_leaves(lambda p: kronecker.zero_factors(p, self.max_dim), params)
+        blocks = self._blocks(params, ctx).undealt()
+        zeros = blocks.map(lambda p: kronecker.zero_factors(p, self._axes(p.shape)), params)
         return ShampooSlots(zero_moments(params), zeros, zeros)
 
     def direction(
         self, slots: ShampooSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, ShampooSlots]:
-        grad = ctx.map_leaves(zero_if_overflowing, grad)
+        blocks, grad = self._blocks(params, ctx), ctx.map_leaves(zero_if_overflowing, grad)
         m, _ = apply_momentum(slots.momentum, grad, self.momentum, False, ctx)
-        statistics = ctx.map_leaves(
-            lambda s, g: kronecker.average_statistics(s, g, self.beta2), slots.statistics, grad
+        statistics, is_first = kronecker.average_statistics(
+            blocks, slots.statistics, grad, self.beta2
         )
-        roots = branch(
-            ctx.iteration % self.precondition_every == 0,
-            lambda: ctx.map_leaves(self._inverse_roots, statistics),
-            lambda: slots.roots,
+        is_due = ctx.iteration % self.precondition_every == 0
+        roots = kronecker.renew(
+            blocks, self._inverse_roots, slots.roots, statistics, is_due, is_first
         )
-        return ctx.map_leaves(kronecker.multiply, m, roots), ShampooSlots(m, statistics, roots)
+        return blocks.map(kronecker.multiply, m, roots), ShampooSlots(m, statistics, roots)
+
+    def _blocks(self, params: Tree, ctx: Context) -> Matrices:
+        return kronecker.read_blocks(params, self.block_size, self._axes, ctx)
+
+    def _axes(self, shape: tuple[int, ...]) -> list[int]:
+        return [axis for axis, length in enumerate(shape) if 1 < length <= self.max_dim]
 
     def _inverse_roots(self, statistics: Factors) -> Factors:
         def inverse_root(statistic: jax.Array) -> jax.Array:
-            vectors = kronecker.eigenvectors(statistic)
+            vectors = eigenvectors(statistic)
             values = jnp.sum(vectors * jnp.matmul(statistic, vectors, precision=PRECISION), axis=0)
             # Eigenvalues below the rounding error belong to directions that no gradient has had.
             # They take the smallest true one, or the next gradient would be blown up along them.
-            is_true = values > kronecker.rounding_error(values)
+            is_true = values > rounding_error(values)
             smallest = jnp.where(is_true.any(), jnp.where(is_true, values, jnp.inf).min(), 1)
             values = jnp.where(is_true, values, smallest) + self.epsilon
             gains = values ** (-0.5 / len(jax.tree.leaves(statistics)))

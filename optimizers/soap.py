@@ -4,10 +4,19 @@ from flax import struct
 
 from learned_opt_base import Context, LearningRate, Tree, UpdateRule, zero_moments
 from learned_opt_base.arguments import Decay, NonNegative, PositiveCount
-from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import branch, divide, sqrt, zero_if_overflowing
+from learned_opt_base.extend import added, builtin
+from learned_opt_base.numerics import (
+    branch,
+    debias,
+    divide,
+    moving_average,
+    sqrt,
+    zero_if_overflowing,
+)
 from optimizers.matrices import kronecker
-from optimizers.matrices.kronecker import PRECISION, Factors
+from optimizers.matrices.doubts import warn_of_stacks
+from optimizers.matrices.kronecker import Factors
+from optimizers.matrices.matrices import Matrices
 
 
 class SOAPSlots(struct.PyTreeNode):
@@ -17,18 +26,6 @@ class SOAPSlots(struct.PyTreeNode):
     second_moment: Tree
     statistics: Tree
     bases: Tree
-
-
-def _refine(bases: Factors, statistics: Factors, v: jax.Array) -> tuple[Factors, jax.Array]:
-    """One power iteration, with `v` reordered to stay with the eigenvectors that it belongs to."""
-    refined = list(bases)
-    for axis, (basis, statistic) in enumerate(zip(bases, statistics)):
-        if basis is not None and statistic is not None:
-            image = jnp.matmul(kronecker.for_decomposing(statistic), basis, precision=PRECISION)
-            order = jnp.argsort(-jnp.sum(basis * image, axis=0))
-            refined[axis] = kronecker.orthonormalize(image[:, order])
-            v = jnp.take(v, order, axis)
-    return tuple(refined), v
 
 
 @builtin
@@ -41,16 +38,19 @@ class SOAP(UpdateRule):
         v = beta2 * v + (1 - beta2) * (Q_L.T @ g @ Q_R)**2
         p -= learning_rate * Q_L @ (Q_L.T @ m @ Q_R / (sqrt(v) + epsilon)) @ Q_R.T
 
-    `m` and `v` are debiased as in `Adam`, which is also what vectors and scalars get.
+    `m` and `v` are debiased as in `Adam`, which is also what vectors and scalars get. It takes
+    the first step, which the authors' code skips to compute its bases.
 
     Args:
         learning_rate: A number, a `Schedule` or a function of the step.
         beta1: The decay of `m`.
         beta2: The decay of `v` and of the statistics.
         epsilon: Added to the root.
-        precondition_every: The bases come from the first gradient, and are refined by one power
-            iteration after every this many steps.
+        precondition_every: The bases come from a leaf's first gradient that is not zero, and are
+            refined by one power iteration after every this many steps.
         max_dim: Longer axes are not rotated.
+        block_size: Cuts every longer axis into blocks of this size, the last one shorter. Each
+            block is preconditioned as a leaf of its own, and `max_dim` applies to the blocks.
     """
 
     learning_rate: LearningRate = 3e-3
@@ -59,47 +59,58 @@ class SOAP(UpdateRule):
     epsilon: NonNegative = 1e-8
     precondition_every: PositiveCount = 10
     max_dim: PositiveCount = 4096
+    block_size: PositiveCount | None = added(default=None)
+
+    def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        warn_of_stacks(type(self).__name__, params, ctx)
+        return self._blocks(params, ctx).annotate(type(self).__name__, treatments, params)
 
     def init_slots(self, params: Tree, ctx: Context) -> SOAPSlots:
-        def zero_factors(p: jax.Array) -> Factors:
-            is_vector = sum(length > 1 for length in p.shape) < 2
-            return kronecker.zero_factors(p, 0 if is_vector else self.max_dim)
-
-        zeros = ctx.map_leaves(zero_factors, params)
+        blocks = self._blocks(params, ctx).undealt()
+        zeros = blocks.map(lambda p: kronecker.zero_factors(p, self._axes(p.shape)), params)
         return SOAPSlots(zero_moments(params), zero_moments(params), zeros, zeros)
 
     def direction(
         self, slots: SOAPSlots, grad: Tree, params: Tree, ctx: Context
     ) -> tuple[Tree, SOAPSlots]:
         b1, b2, t = self.beta1, self.beta2, ctx.iteration + 1.0
-        grad = ctx.map_leaves(zero_if_overflowing, grad)
-        is_first = ctx.iteration == 0
-        statistics = ctx.map_leaves(
-            lambda s, g: kronecker.average_statistics(s, g, b2), slots.statistics, grad
-        )
-        bases = branch(
-            is_first,
-            lambda: ctx.map_leaves(lambda s: jax.tree.map(kronecker.eigenvectors, s), statistics),
-            lambda: slots.bases,
-        )
-        rotated = ctx.map_leaves(kronecker.multiply, grad, bases)
-        m = ctx.update_slots(lambda m, g: b1 * m + (1 - b1) * g, slots.first_moment, grad)
-        v = ctx.update_slots(lambda v, g: b2 * v + (1 - b2) * g * g, slots.second_moment, rotated)
+        m_gain, v_gain = debias(b1, t), debias(b2, t)
 
-        def rotated_adam(m: jax.Array, v: jax.Array, basis: Factors) -> jax.Array:
-            m = kronecker.multiply(m, basis)
+        def rotated_adam(
+            g: jax.Array, m: jax.Array, v: jax.Array, basis: Factors, is_first: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
+            g, m = kronecker.multiply(g, basis), kronecker.multiply(m, basis)
+            v = moving_average(v, g, b2, square=True).astype(v.dtype)
             if jax.tree.leaves(basis):
-                # In its own eigenbasis the first gradient is zero in most places, but for rounding
-                # errors, which Adam would turn into whole steps.
-                noise = 3 * jnp.finfo(m.dtype).eps ** 0.5 * jnp.abs(m).max()
-                m = jnp.where(is_first & (jnp.abs(m) < noise), 0, m)
-            d = divide(m / (1 - b1**t), sqrt(v / (1 - b2**t)) + self.epsilon)
-            return kronecker.multiply(d, basis, transpose=True)
+                m = jnp.where(is_first, _without_noise(m), m)
+            d = divide(m * m_gain, sqrt(v * v_gain) + self.epsilon)
+            return kronecker.multiply(d, basis, transpose=True), v
 
-        direction = ctx.map_leaves(rotated_adam, m, v, bases)
+        blocks, grad = self._blocks(params, ctx), ctx.map_leaves(zero_if_overflowing, grad)
+        m = ctx.update_slots(lambda m, g: moving_average(m, g, b1), slots.first_moment, grad)
+        statistics, is_first = kronecker.average_statistics(blocks, slots.statistics, grad, b2)
+        bases = kronecker.renew(
+            blocks, kronecker.eigenbases, slots.bases, statistics, ctx.iteration == 0, is_first
+        )
+        direction, v = blocks.map(
+            rotated_adam, grad, m, slots.second_moment, bases, is_first, results=2
+        )
         bases, v = branch(
             (ctx.iteration + 1) % self.precondition_every == 0,
-            lambda: ctx.unzip(ctx.map_leaves(_refine, bases, statistics, v), 2),
+            lambda: blocks.map(kronecker.refine, bases, statistics, v, results=2),
             lambda: (bases, v),
         )
         return direction, SOAPSlots(m, v, statistics, bases)
+
+    def _blocks(self, params: Tree, ctx: Context) -> Matrices:
+        return kronecker.read_blocks(params, self.block_size, self._axes, ctx)
+
+    def _axes(self, shape: tuple[int, ...]) -> list[int]:
+        long = [axis for axis, length in enumerate(shape) if length > 1]
+        return [axis for axis in long if shape[axis] <= self.max_dim] if len(long) > 1 else []
+
+
+def _without_noise(m: jax.Array) -> jax.Array:
+    """In its own eigenbasis a gradient is mostly rounding errors, which Adam would make steps."""
+    noise = 3 * jnp.finfo(m.dtype).eps ** 0.5 * jnp.abs(m).max()
+    return jnp.where(jnp.abs(m) < noise, 0, m)

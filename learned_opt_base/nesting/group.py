@@ -75,7 +75,10 @@ class Group(Composable):
             if len(found) == 1:
                 return found[0]
             names = ", ".join(treatment.optimizer for treatment in found)
-            return found[0].replace(optimizer=f"{type(self).__name__}({names})")
+            return found[0].replace(
+                optimizer=f"{type(self).__name__}({names})",
+                matrices=next(filter(None, (treatment.matrices for treatment in found)), None),
+            )
 
         each = [part.treatments() for part in node.parts]
         return node.layout.map(join, node.params, node.ctx.paths, *each)

@@ -17,7 +17,7 @@ from learned_opt_base.objects.pytree import is_array, is_traced
 from learned_opt_base.optimizer import Optimizer
 from learned_opt_base.selectors import OptionalPattern
 
-_HEADER = ("path", "shape", "dtype", "optimizer", "rate multiplier", "decay", "state bytes")
+_HEADER = ("path", "shape", "dtype", "optimizer", "rate multiplier", "decay")
 _MOST_LAYERS_SHOWN = 4
 
 
@@ -74,7 +74,7 @@ class Description:
         return self.shared_bytes + sum(row.state_bytes for row in self.rows)
 
     def __repr__(self) -> str:
-        table = [_HEADER, *map(_cells, self.rows)]
+        table = self._table()
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = [
             "  ".join([*map(str.ljust, cells[:-1], widths), cells[-1].rjust(widths[-1])])
@@ -90,13 +90,23 @@ class Description:
                 for cell, side in zip(cells, sides)
             )
 
-        body = "".join(f"<tr>{line('td', _cells(row))}</tr>" for row in self.rows)
+        header, *rows = self._table()
+        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows)
         totals = html.escape("\n".join(self._totals()))
         return (
             f"<pre>{html.escape(self.nesting)}</pre>"
-            f"<table><thead><tr>{line('th', _HEADER)}</tr></thead><tbody>{body}</tbody></table>"
+            f"<table><thead><tr>{line('th', header)}</tr></thead><tbody>{body}</tbody></table>"
             f"<pre>{totals}</pre>"
         )
+
+    def _table(self) -> list[tuple[str, ...]]:
+        """The header, then the rows. Only a nesting with a matrix rule has a column for those."""
+        readings = [row.treatment.matrices if row.treatment else None for row in self.rows]
+        table = [(*_HEADER, "read as", "state bytes")] + [
+            (*_cells(row), reading or "-", f"{row.state_bytes:,}")
+            for row, reading in zip(self.rows, readings)
+        ]
+        return table if any(readings) else [cells[:-2] + cells[-1:] for cells in table]
 
     def _totals(self) -> list[str]:
         trained, frozen = self.trained_size, self.frozen_size
@@ -127,7 +137,7 @@ def _cells(row: Row) -> tuple[str, ...]:
     else:
         could_train = row.size and jnp.issubdtype(row.dtype, jnp.floating)
         gets = ("frozen" if could_train else "not trainable", "-", "-")
-    return (row.path or "(root)", str(row.shape), str(row.dtype), *gets, f"{row.state_bytes:,}")
+    return (row.path or "(root)", str(row.shape), str(row.dtype), *gets)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,34 +1,99 @@
-"""What Shampoo and SOAP share: one square matrix for each axis of a leaf."""
+"""What Shampoo, SOAP and SOAPMuon share: one square matrix for each axis of a block."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from learned_opt_base import Context, Tree
 from learned_opt_base.arguments import Scalar
-from learned_opt_base.numerics import divide
+from learned_opt_base.numerics import branch, moving_average
+from optimizers.matrices import decompositions
+from optimizers.matrices.decompositions import PRECISION
+from optimizers.matrices.matrices import Matrices
+from optimizers.matrices.reading import Reading, Shape
 
 # None for an axis that is not preconditioned.
 Factors = tuple[jax.Array | None, ...]
 
-# An accelerator's default keeps three digits, too few for small eigenvalues.
-PRECISION = jax.lax.Precision.HIGHEST
+
+def read_blocks(
+    params: Tree, block_size: int | None, axes_of: Callable[[Shape], list[int]], ctx: Context
+) -> Matrices:
+    """The blocks of each leaf in which `axes_of(block)` finds any axis to precondition."""
+
+    def read(_: Any, spec: jax.ShapeDtypeStruct) -> Reading | None:
+        reading = Reading.of_tensor(spec.shape).in_blocks(block_size)
+        return reading if any(map(axes_of, itertools.product(*map(set, reading.cuts)))) else None
+
+    return Matrices(ctx.map_whole(read, params, ctx.leaf_specs), ctx)
 
 
-def zero_factors(x: jax.Array, max_dim: int) -> Factors:
-    return tuple(jnp.zeros((n, n), x.dtype) if 1 < n <= max_dim else None for n in x.shape)
+def zero_factors(x: jax.Array, axes: list[int]) -> Factors:
+    return tuple(jnp.zeros((n, n), x.dtype) if i in axes else None for i, n in enumerate(x.shape))
 
 
-def average_statistics(statistics: Factors, g: jax.Array, decay: Scalar) -> Factors:
-    """Averages in `G @ G.T`, with `G` the gradient unfolded along each axis in turn."""
+def average_statistics(
+    blocks: Matrices, statistics: Tree, grad: Tree, decay: Scalar
+) -> tuple[Tree, Tree]:
+    """Averages in `G @ G.T`, with `G` the gradient unfolded along each axis in turn.
 
-    def average(axis: int, old: jax.Array) -> jax.Array:
-        others = [other for other in range(g.ndim) if other != axis]
-        square = jnp.tensordot(g, g, (others, others), precision=PRECISION)
-        return (decay * old + (1 - decay) * square).astype(old.dtype)
+    Also says of each block whether this is its first gradient that is not zero. That may come
+    late, as under a head or a LoRA factor that starts at zero.
+    """
 
-    return tuple(None if old is None else average(axis, old) for axis, old in enumerate(statistics))
+    def average(old: Factors, g: jax.Array) -> tuple[Factors, jax.Array]:
+        def along(axis: int, old: jax.Array) -> jax.Array:
+            others = [other for other in range(g.ndim) if other != axis]
+            square = jnp.tensordot(g, g, (others, others), precision=PRECISION)
+            return moving_average(old, square, decay).astype(old.dtype)
+
+        new = tuple(None if s is None else along(axis, s) for axis, s in enumerate(old))
+        return new, _is_zero(old) & ~_is_zero(new)
+
+    return blocks.map(average, statistics, grad, results=2)
+
+
+def _is_zero(statistics: Factors) -> jax.Array:
+    return ~min(jax.tree.leaves(statistics), key=len, default=jnp.zeros(0)).any()
+
+
+def renew(
+    blocks: Matrices,
+    f: Callable[[Factors], Factors],
+    old: Tree,
+    statistics: Tree,
+    is_due: Any,
+    is_first: Tree,
+) -> Tree:
+    """`f(statistics)` for all blocks if `is_due`, and else for those whose gradient `is_first`."""
+
+    def choose(is_first: jax.Array, new: Factors, old: Factors) -> Factors:
+        def by_row(new: jax.Array, old: jax.Array) -> jax.Array:
+            rows = jnp.repeat(is_due | is_first, len(new) // is_first.size)
+            return jnp.where(rows[:, None], new, old)
+
+        return jax.tree.map(by_row, new, old)
+
+    def renewed() -> Tree:
+        # Chosen where the factors lie, so that the old ones need not travel.
+        new = blocks.map(f, statistics)
+        return blocks.ctx.map_leaves(functools.partial(jax.tree.map, choose), is_first, new, old)
+
+    flags = jnp.concatenate([jnp.ravel(flag) for flag in jax.tree.leaves((is_due, is_first))])
+    return branch(_any(flags), renewed, lambda: old)
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """Over the runs of a `vmap` too, where a flag for each would decompose at every step."""
+    return flags.any()
+
+
+_any.def_vmap(lambda size, is_batched, flags: (_any(flags), False))
 
 
 def multiply(x: jax.Array, factors: Factors, transpose: bool = False) -> jax.Array:
@@ -40,59 +105,18 @@ def multiply(x: jax.Array, factors: Factors, transpose: bool = False) -> jax.Arr
     return x
 
 
-def for_decomposing(statistic: jax.Array) -> jax.Array:
-    """Scaled so that no square overflows."""
-    return divide(statistic, jax.lax.stop_gradient(jnp.max(jnp.diagonal(statistic))))
+def eigenbases(statistics: Factors) -> Factors:
+    return jax.tree.map(decompositions.eigenvectors, statistics)
 
 
-def rounding_error(values: jax.Array) -> jax.Array:
-    """How far apart two eigenvalues must be to count as different."""
-    return 8 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
-
-
-def eigenvectors(statistic: jax.Array) -> jax.Array:
-    """As columns, the largest eigenvalue's first."""
-    return _eigenvectors(for_decomposing(statistic))[:, ::-1]
-
-
-def _lapack(f: Callable[[jax.Array], jax.Array], matrix: jax.Array) -> jax.Array:
-    """`f(matrix)`, as a constant. A batch of LAPACK calls can deadlock a CPU's thread pool."""
-    if jax.default_backend() == "cpu":
-        f = jax.custom_batching.sequential_vmap(f)
-    return f(jax.lax.stop_gradient(matrix))
-
-
-def _product(*matrices: jax.Array) -> jax.Array:
-    return jnp.linalg.multi_dot(matrices, precision=PRECISION)
-
-
-@jax.custom_jvp
-def _eigenvectors(matrix: jax.Array) -> jax.Array:
-    return _lapack(lambda x: jnp.linalg.eigh(x).eigenvectors, matrix)
-
-
-@_eigenvectors.defjvp
-def _eigenvectors_jvp(primals: Any, tangents: Any) -> Any:
-    # jax's own rule divides by zero where eigenvalues tie. Here those vectors keep their angle.
-    vectors = _eigenvectors(*primals)
-    values = jnp.diagonal(_product(vectors.T, *primals, vectors))
-    gaps = values[None] - values[:, None]
-    gaps = jnp.where(jnp.abs(gaps) > rounding_error(values), gaps, 0)
-    return vectors, _product(vectors, _product(vectors.T, *tangents, vectors) * divide(1.0, gaps))
-
-
-@jax.custom_jvp
-def orthonormalize(matrix: jax.Array) -> jax.Array:
-    """The `Q` of a square matrix's QR decomposition."""
-    return _lapack(lambda x: jnp.linalg.qr(x).Q, matrix)
-
-
-@orthonormalize.defjvp
-def _orthonormalize_jvp(primals: Any, tangents: Any) -> Any:
-    # jax's own rule needs full rank. Here the columns beyond the rank keep their angle.
-    q = orthonormalize(*primals)
-    r = jnp.triu(_product(q.T, *primals))
-    in_rank = jnp.cumprod(jnp.abs(jnp.diagonal(r)) > rounding_error(r))[None] > 0
-    inverse = _lapack(jnp.linalg.inv, jnp.where(in_rank, r, jnp.eye(len(r), dtype=r.dtype)))
-    turn = jnp.tril(_product(q.T, *tangents, jnp.where(in_rank, inverse, 0)), -1)
-    return q, _product(q, turn - turn.T)
+def refine(bases: Factors, statistics: Factors, v: jax.Array) -> tuple[Factors, jax.Array]:
+    """One power iteration, with `v` reordered to stay with the eigenvectors that it belongs to."""
+    refined = list(bases)
+    for axis, (basis, statistic) in enumerate(zip(bases, statistics)):
+        if basis is not None and statistic is not None:
+            statistic = decompositions.for_decomposing(statistic)
+            image = jnp.matmul(statistic, basis, precision=PRECISION)
+            order = jnp.argsort(-jnp.sum(basis * image, axis=0))
+            refined[axis] = decompositions.orthonormalize(image[:, order])
+            v = jnp.take(v, order, axis)
+    return tuple(refined), v

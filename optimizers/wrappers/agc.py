@@ -7,6 +7,7 @@ from learned_opt_base import Context, Selector, Tree, Wrapper
 from learned_opt_base.arguments import NonNegative, Positive
 from learned_opt_base.extend import OutAxes, builtin
 from learned_opt_base.numerics import clip_factor, norm, quick_norm, remeasure
+from optimizers.matrices.doubts import warn_of_orientation
 
 
 def _input_axes(shape: tuple[int, ...], out_axes: tuple[int, ...] | None) -> list[int]:
@@ -61,7 +62,9 @@ class AGC(Wrapper):
     out_axes: OutAxes | None = None
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
-        self._settings(params, ctx)  # So that `init` names a pattern that matches nothing.
+        selected, out_axes = self._settings(params, ctx)
+        clipped = ctx.map_whole(lambda p, keep: p if keep else None, params, selected)
+        warn_of_orientation(type(self).__name__, clipped, out_axes, ctx)
         return treatments
 
     def transform_grad(self, grad: Tree, params: Tree, ctx: Context) -> Tree:

@@ -22,7 +22,7 @@ def reference(grads, rate=0.02, momentum=0.95, nesterov=True, ns_steps=5, consis
     for g in grads:
         m = momentum * m + g
         u, s, vt = np.linalg.svd(g + momentum * m if nesterov else m, full_matrices=False)
-        s = s / (np.linalg.norm(s) + 1e-7)
+        s = s / (np.linalg.norm(s) or 1)
         for _ in range(ns_steps):
             s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
         p = p - rate * scale * (u * s) @ vt

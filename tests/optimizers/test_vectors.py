@@ -11,7 +11,7 @@ from tests.helpers import load_vectors
 
 TRAJECTORIES = {
     name: (case, vectors["problems"][case["problem"]])
-    for vectors in map(load_vectors, ["trajectories", "adam_variants"])
+    for vectors in map(load_vectors, ["trajectories", "frontier"])
     for name, case in vectors["cases"].items()
 }
 SCHEDULES = load_vectors("schedules")

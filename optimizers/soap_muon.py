@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from learned_opt_base import Context, Selector, Tree, zero_moments
+from learned_opt_base.arguments import Decay, PositiveCount
+from learned_opt_base.extend import builtin
+from learned_opt_base.numerics import branch, divide, moving_average, sqrt, zero_if_overflowing
+from optimizers.matrices import kronecker
+from optimizers.matrices.doubts import HIDDEN
+from optimizers.matrices.kronecker import Factors
+from optimizers.matrices.matrices import Matrices
+from optimizers.muon import Muon
+
+
+class SOAPMuonSlots(struct.PyTreeNode):
+    """The rotated momentum's second moment; for each side of a matrix, statistics and a basis."""
+
+    second_moment: Tree
+    statistics: Tree
+    bases: Tree
+
+
+@builtin
+class SOAPMuon(Muon):
+    """Muon on momentum that SOAP has preconditioned (modded-nanogpt's optimizer track, record 46).
+
+    With `x` the momentum, and the bases `A` and `B` from the steps before:
+
+        r = A.T @ x @ B
+        v = beta2 * v + (1 - beta2) * r**2
+        x = A @ (r / sqrt(v)) @ B.T               # Muon goes on with this
+        L = beta2 * L + (1 - beta2) * g @ g.T     # A: its eigenvectors
+        R = beta2 * R + (1 - beta2) * g.T @ g     # B: its eigenvectors
+
+    Until a matrix has had a gradient there are no bases, and `x` stays as it is.
+
+    Args:
+        mask: The leaves that it takes.
+        beta2: The decay of `v` and of the statistics.
+        precondition_every: The bases are refined as in `SOAP` after every this many steps.
+        block_size: Preconditions each matrix in blocks of this size, the last one shorter. It is
+            still orthogonalized whole.
+
+    The other arguments are `Muon`'s.
+    """
+
+    mask: Selector | None = HIDDEN
+    beta2: Decay = 0.9
+    precondition_every: PositiveCount = 1
+    block_size: PositiveCount | None = None
+
+    def init_matrices(self, params: Tree, matrices: Matrices, ctx: Context) -> SOAPMuonSlots:
+        blocks = matrices.in_blocks(self.block_size)
+        zeros = blocks.map(lambda p: kronecker.zero_factors(p, axes=[0, 1]), params)
+        return SOAPMuonSlots(zero_moments(params), zeros, zeros)
+
+    def transform_matrices(
+        self, x: Tree, slots: SOAPMuonSlots, grad: Tree, matrices: Matrices, ctx: Context
+    ) -> tuple[Tree, SOAPMuonSlots]:
+        def precondition(
+            x: jax.Array, v: jax.Array, bases: Factors, is_first: jax.Array
+        ) -> tuple[jax.Array, jax.Array]:
+            r = kronecker.multiply(x, bases)
+            seen = jnp.where(is_first, 0, zero_if_overflowing(r))
+            v = moving_average(v, seen, self.beta2, square=True).astype(v.dtype)
+            y = kronecker.multiply(divide(r, sqrt(v)), bases, transpose=True)
+            return jnp.where(v.any(), y, x), v
+
+        blocks, grad = (
+            matrices.in_blocks(self.block_size),
+            ctx.map_leaves(zero_if_overflowing, grad),
+        )
+        statistics, is_first = kronecker.average_statistics(
+            blocks, slots.statistics, grad, self.beta2
+        )
+        y, v = blocks.map(precondition, x, slots.second_moment, slots.bases, is_first, results=2)
+        bases, v = branch(
+            self.precondition_every == 1 or (ctx.iteration + 1) % self.precondition_every == 0,
+            lambda: blocks.map(kronecker.refine, slots.bases, statistics, v, results=2),
+            lambda: (slots.bases, v),
+        )
+        bases = kronecker.renew(blocks, kronecker.eigenbases, bases, statistics, False, is_first)
+        return matrices.map(self.orthogonalize, y), SOAPMuonSlots(v, statistics, bases)

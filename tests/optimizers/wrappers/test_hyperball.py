@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optimizers as o
+from learned_opt_base import describe
+from tests.helpers import assert_close, assert_same, random_tree, run
+
+
+def one_step(opt, params, grad):
+    return opt.update(opt.init(params), grad).params
+
+
+def on_all(opt):
+    return o.Hyperball(opt, mask=None)
+
+
+@pytest.mark.parametrize("radius", [1e-25, 2.0, 1e25])
+@pytest.mark.parametrize("length", [1e-30, 1.0, 1e30])
+def test_the_rate_is_the_tangent_of_the_turn_at_any_scale(radius, length):
+    new = one_step(on_all(o.SGD(0.75)), jnp.array([radius, 0]), jnp.array([0, -length]))
+    assert_close(new, radius * np.array([0.8, 0.6]), atol=0)
+
+
+def test_hidden_weights_keep_their_norm_and_the_rest_takes_the_plain_step():
+    shapes = {"mlp": {"kernel": (6, 4), "bias": (4,)}, "embed": {"embedding": (5, 6)}}
+    params, grads = random_tree(0, shapes), random_tree(1, shapes, leading=(300,))
+    opt = o.Hyperball(o.Adam(0.05))
+    got, plain = run(opt, params, grads).params, run(opt.opt, params, grads).params
+    kernel, start = got["mlp"].pop("kernel"), params["mlp"]["kernel"]
+    del plain["mlp"]["kernel"]
+    assert_close(got, plain, atol=1e-5)
+    assert_close(np.linalg.norm(kernel), np.linalg.norm(start))
+    assert np.linalg.norm(kernel - start) > 0.5 * np.linalg.norm(start)
+    assert str(describe(opt, params)).count("Adam in Hyperball") == 1
+
+
+def test_zeros():
+    opt, x = on_all(o.SGD(0.5)), random_tree(0, (3, 3))
+    assert_same(one_step(opt, x, 0 * x), x)
+    assert_close(one_step(opt, 0 * x, x), -0.5 * x)
+    assert one_step(on_all(o.SGD(1.0)), 2.0, 1.0) == 2
+
+
+def test_a_gradient_that_is_not_finite_shows():
+    assert np.isnan(one_step(on_all(o.SGD()), jnp.ones(2), jnp.array([1, np.nan]))).all()
+
+
+def test_each_stacked_layer_has_its_own_sphere_and_rate():
+    params, grad = jnp.array([[1.0, 0], [10, 0]]), jnp.array([[0, -5.0], [0, -1]])
+    opt = o.Stacked(on_all(o.ScaleRate(o.SGD(1.0), [(".*", [3 / 4, 4 / 3])])), ".*")
+    assert_close(one_step(opt, params, grad), np.array([[0.8, 0.6], [6, 8]]))
+
+
+def test_around_accumulate_it_turns_once_for_each_real_step():
+    params, grads = random_tree(0), random_tree(1, leading=(6,))
+    sgd = o.SGD(o.Linear(0.3))
+    means = jax.tree.map(lambda g: (g[::2] + g[1::2]) / 2, grads)
+    got = run(on_all(o.Accumulate(sgd, 2)), params, grads).params
+    assert_close(got, run(on_all(sgd), params, means).params)
+
+
+def test_it_needs_the_rate():
+    with pytest.raises(ValueError, match="Hyperball: it needs the learning rate"):
+        o.Hyperball(o.OptaxOptimizer(optax.adam(0.1)))
