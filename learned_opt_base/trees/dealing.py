@@ -88,28 +88,47 @@ def _deal_alike(
     axis, count = len(layers), math.prod(layers) * len(calls)
     unstack = _unstacker(len(calls), axis)
 
+    names = [name for name, size in mesh.shape.items() if size > 1]
+    grid = [mesh.shape[name] for name in names]
+
+    def constrain(x: jax.Array, *leading: Any) -> jax.Array:
+        spec = P(*leading, *[P.UNCONSTRAINED] * (x.ndim - len(leading)))
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
     def as_the_leaves_lie(stack: jax.Array) -> jax.Array:
-        spec = [None if i == axis else P.UNCONSTRAINED for i in range(stack.ndim)]
-        return lax.with_sharding_constraint(stack, NamedSharding(mesh, P(*spec)))
+        return constrain(stack, *[P.UNCONSTRAINED] * axis, None)
+
+    # The compiler moves one mesh axis at a time. Asked for two, it gathers the whole stack.
+    stops = [[None] * n + [*names[n:], None] for n in reversed(range(1, len(names) + 1))]
 
     def to_pile(stack: jax.Array) -> jax.Array:
         pile = stack.reshape(count, *stack.shape[axis + 1 :])
         # Copies fill the last round. Zeros could give NaN, which would spoil a derivative.
         spare = jnp.broadcast_to(pile[:1], (-count % mesh.size, *pile.shape[1:]))
-        return jnp.concatenate([pile, spare]) if len(spare) else pile
+        pile = jnp.concatenate([pile, spare]) if len(spare) else pile
+        pile = pile.reshape(*grid, len(pile) // mesh.size, *pile.shape[1:])
+        for stop in stops[1:]:
+            pile = constrain(pile, *stop)
+        return pile
 
     def to_leaves(pile: jax.Array) -> Arrays:
+        for stop in reversed(stops[1:]):
+            pile = constrain(pile, *stop)
+        pile = lax.collapse(pile, 0, len(grid) + 1)
         stack = as_the_leaves_lie(pile[:count].reshape(*layers, len(calls), *pile.shape[1:]))
         alike = next((given for given in stacks if given.shape == stack.shape), None)
         return unstack(stack if alike is None else tie(stack, alike))
 
+    def on_each_device(piles: Arrays) -> tuple[Tree, jax.Array]:
+        results, is_done = _in_turn(apply, [x[(0,) * len(grid)] for x in piles])
+        return jax.tree.map(lambda x: x[(None,) * len(grid)], results), is_done
+
     stacks = [as_the_leaves_lie(jnp.stack(column, axis)) for column in zip(*calls)]
-    dealt = P(mesh.axis_names)
     results, is_done = jax.shard_map(
-        functools.partial(_in_turn, apply),
+        on_each_device,
         mesh=mesh,
-        in_specs=dealt,
-        out_specs=(dealt, P()),
+        in_specs=P(*names),
+        out_specs=(P(*names), P()),
         check_vma=False,  # `f` is written for one device.
     )(list(map(to_pile, stacks)))
     piles, treedef = jax.tree.flatten(results)

@@ -1,7 +1,4 @@
-"""Checkpoints with real processes: killed while saving, racing, and saving together.
-
-Each test runs a function of this file in new interpreters, through the last line.
-"""
+"""Checkpoints with real processes: killed while saving, racing, and saving together."""
 
 import contextlib
 import itertools
@@ -9,8 +6,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -26,26 +21,9 @@ from jax.sharding import PartitionSpec as P
 from learned_opt_base import CheckpointManager, OptState, restore, restore_params, save
 from learned_opt_base.objects.pytree import is_key
 from tests.learned_opt_base.checkpoint.states import flip_a_bit_of, noise
+from tests.processes import free_port, join_as_one_of_two, run_together
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
-
-
-def run_together(function, *argument_lists):
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": str(Path(__file__).parents[3]),
-    }
-    processes = [
-        subprocess.Popen(
-            [sys.executable, __file__, function.__name__, *map(str, arguments)], env=environment
-        )
-        for arguments in argument_lists
-    ]
-    try:
-        assert [process.wait(timeout=300) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def filled(value):
@@ -237,9 +215,7 @@ def line_of(devices):
 
 
 def be_one_of_two(root, port, index):
-    jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+    join_as_one_of_two(port, index)
     mesh = line_of(4)
     template = sharded_state(0, mesh)
     assert_same_shards(restore(Path(root, "by_one"), template), sharded_state(1, mesh))
@@ -287,9 +263,7 @@ def test_two_processes_exchange_checkpoints_with_one(tmp_path):
     rows = jax.device_put(noise(0), NamedSharding(line_of(2), P("x")))
     save(tmp_path / "damaged", {"rows": rows})
     flip_a_bit_of(noise(0)[6:], tmp_path / "damaged")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     run_together(be_one_of_two, [tmp_path, port, 0], [tmp_path, port, 1])
 
     assert any((tmp_path / "by_two").glob("*/ocdbt.process_1")), "each writes its own shards"
@@ -297,7 +271,3 @@ def test_two_processes_exchange_checkpoints_with_one(tmp_path):
     assert_same_shards(restored, sharded_state(3, line_of(2)))
     restored = CheckpointManager(tmp_path / "steps").restore(sharded_state(0, line_of(2)))
     assert_same_shards(restored, sharded_state(4, line_of(2)))
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])

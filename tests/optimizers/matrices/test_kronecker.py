@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import ortho_group
 
-from optimizers import SOAP, Shampoo, Stacked
+from optimizers import SOAP, Shampoo, SOAPMuon, Stacked
 from tests.helpers import assert_close, random_tree, state_bytes
 from tests.optimizers.from_zero import from_zero
 
@@ -98,3 +98,13 @@ def test_a_gradient_whose_square_overflows_gives_no_nan(rule):
 def test_leaves_without_elements_are_carried_along(rule):
     grads = random_tree(4, (0, 3, 2), leading=(1,))
     assert from_zero(rule(), grads).shape == (0, 3, 2)
+
+
+@pytest.mark.parametrize("rule", [Shampoo, SOAP, SOAPMuon])
+def test_a_late_first_gradient_is_preconditioned_as_a_first_one(rule):
+    g = random_tree(5, (6, 6), leading=(1,))
+    late = from_zero(rule(1.0, precondition_every=10), jnp.concatenate([0 * g, 0 * g, g]))
+    first = from_zero(rule(1.0, precondition_every=10), g)
+    # SOAP's bias correction is that of the third step, for both moments.
+    gain = (1 / (1 + 0.95 + 0.95**2)) ** 0.5 if rule is SOAP else 1
+    assert_close(late, gain * first, atol=1e-4 * np.abs(first).max())
