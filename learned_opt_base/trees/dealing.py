@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from learned_opt_base.objects.pytree import Tree, is_compiling, join_arrays, split_arrays
 from learned_opt_base.trees.paths import Layout
-from learned_opt_base.trees.tie import tie
+from learned_opt_base.trees.propagation import tie
 
 Arrays = list[jax.Array]
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from learned_opt_base.objects.pytree import Tree, is_traced, join_arrays, split_arrays
 from learned_opt_base.trees.owners import SlotAxes, is_in_place
 from learned_opt_base.trees.paths import Layout
-from learned_opt_base.trees.tie import tie
+from learned_opt_base.trees.propagation import tie
 
 
 def _sharding(x: Any) -> NamedSharding | None:
