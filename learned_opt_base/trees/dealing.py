@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 from learned_opt_base.objects.pytree import Tree, is_compiling, join_arrays, split_arrays
 from learned_opt_base.trees.paths import Layout
-from learned_opt_base.trees.propagation import tie
+from learned_opt_base.trees.propagation import one_way, tie
 
 Arrays = list[jax.Array]
 
@@ -99,7 +99,7 @@ def _deal_alike(
         return constrain(stack, *[P.UNCONSTRAINED] * axis, None)
 
     # The compiler moves one mesh axis at a time. Asked for two, it gathers the whole stack.
-    stops = [[None] * n + [*names[n:], None] for n in reversed(range(1, len(names) + 1))]
+    stops = [[P.UNCONSTRAINED] * n + names[n:] for n in reversed(range(1, len(names)))]
 
     def to_pile(stack: jax.Array) -> jax.Array:
         pile = stack.reshape(count, *stack.shape[axis + 1 :])
@@ -107,13 +107,13 @@ def _deal_alike(
         spare = jnp.broadcast_to(pile[:1], (-count % mesh.size, *pile.shape[1:]))
         pile = jnp.concatenate([pile, spare]) if len(spare) else pile
         pile = pile.reshape(*grid, len(pile) // mesh.size, *pile.shape[1:])
-        for stop in stops[1:]:
-            pile = constrain(pile, *stop)
+        for stop in stops:
+            pile = one_way(constrain(pile, *stop), "forward")
         return pile
 
     def to_leaves(pile: jax.Array) -> Arrays:
-        for stop in reversed(stops[1:]):
-            pile = constrain(pile, *stop)
+        for stop in reversed(stops):
+            pile = constrain(one_way(pile, "backward"), *stop)
         pile = lax.collapse(pile, 0, len(grid) + 1)
         stack = as_the_leaves_lie(pile[:count].reshape(*layers, len(calls), *pile.shape[1:]))
         alike = next((given for given in stacks if given.shape == stack.shape), None)

@@ -110,8 +110,15 @@ def test_each_decomposition_is_computed_once():
 
 
 def test_blocks_are_not_gathered():
-    whole = 8 * 16 * 32
-    assert compiled(o.SOAP(block_size=8), 8, SPECS["rows"]).received() < 4 * whole
+    program, parameters = compiled(o.SOAP(block_size=8), 8, SPECS["rows"]), 8 * 16 * 32
+    # With both refreshes, 24 arrays of their size move along two mesh axes, an eighth to a device.
+    assert program.received() == pytest.approx(24 * 2 * parameters / 8, rel=0.01)
+
+
+def test_layers_that_are_sharded_apart_stay_where_they_are():
+    layers = jax.device_put(jnp.ones((16, 3, 2)), NamedSharding(make_mesh(), P(("x", "y"))))
+    opt = o.Stacked(o.Muon(), ".*")
+    assert not Program(jax.jit(opt.update).lower(opt.init(layers), layers).compile()).collectives()
 
 
 def test_under_vmap_and_grad():

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import optimizers as o
 from learned_opt_base import UpdateRule, Wrapper, describe
-from learned_opt_base.trees.tie import tie
+from learned_opt_base.trees.propagation import tie
 
 
 class Keeps(UpdateRule):
