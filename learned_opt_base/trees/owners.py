@@ -168,8 +168,10 @@ def _find_axes(
                     keys: _axes_that_follow(shape, after[index, field][keys], *ends)
                     for keys, shape in before.items()
                 }
-                # Of a row of blocks only the last one changes.
-                axes = (dict.fromkeys(new) if None in new.values() else new) | axes
+                # Blocks may look fixed if a new one of length 1 keeps nothing: try shorter.
+                if by < 0 or new != {keys: (None,) * len(s) for keys, s in before.items() if s}:
+                    # Of a row of blocks only the last one changes.
+                    axes = (dict.fromkeys(new) if None in new.values() else new) | axes
     return axes
 
 

@@ -83,7 +83,7 @@ def renew(
         new = blocks.map(f, statistics)
         return blocks.ctx.map_leaves(functools.partial(jax.tree.map, choose), is_first, new, old)
 
-    flags = jnp.concatenate([jnp.ravel(flag) for flag in jax.tree.leaves((is_due, is_first))])
+    flags = jnp.stack([jnp.any(flag) for flag in jax.tree.leaves((is_due, is_first))])
     return branch(_any(flags), renewed, lambda: old)
 
 

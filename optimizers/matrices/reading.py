@@ -118,7 +118,7 @@ class Reading:
                 region.cut(x) if cut else _unfold(x and x[index], region.count)
                 for x, cut in zip(values, is_layer)
             ]
-            return jax.vmap(f)(*blocks)
+            return jax.vmap(f, axis_size=region.count)(*blocks)
 
         by_region = itertools.starmap(in_region, enumerate(regions))
         return tuple(self._join(result, regions) for result in zip(*by_region))

@@ -59,6 +59,17 @@ class _Inventory:
             owner, *_ = [next(owners) for _ in jax.tree.leaves(slot)]
             path = node.layout.paths[owner.index] if owner else None
             self.fields[path][address[: owner.at] if owner else address].add(address)
+        self._node = node
+
+    @functools.cached_property
+    def in_blocks(self) -> set[Address]:
+        """The slots whose leading part is not that of their leaf."""
+        owners, found = iter(self._node.owners(self._node.own, with_axes=True)), set()
+        for address, slot in self.slots.items():
+            owner, *_ = [next(owners) for _ in jax.tree.leaves(slot)]
+            if owner and owner.axes is None and not is_encoded(slot):
+                found.add(address)
+        return found
 
 
 def _shape(slot: Any) -> tuple[int, ...]:
@@ -129,11 +140,13 @@ class Transfer:
         was, now = source.layout.shapes[path], node.layout.shapes[path]
         fits = _is_within if was != now or not self._knows_shapes else tuple.__eq__
         is_whole = all(own == had[field] for field, own in fields.items() if own & common)
+        grown = {address for address, (before, after) in shapes.items() if before != after}
+        is_whole = is_whole and not (grown and grown & new.in_blocks)
         if not (is_whole and _is_within(was, now) and all(fits(*two) for two in shapes.values())):
             self._lose(_RESHAPED, source, {path})
             return set()
         if set().union(*had.values()) & old.slots.keys() - common:
-            self._lose(_FEWER, source, {path})
+            self._lose(_FEWER if common else _OTHER_RULE, source, {path})
         return common
 
     def starts(self) -> dict[str, dict[str, jax.Array]]:

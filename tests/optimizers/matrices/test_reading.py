@@ -42,8 +42,9 @@ def test_parts_that_do_not_add_up_are_named(parts):
 
 
 @pytest.mark.parametrize("rule", [o.Shampoo, o.SOAP])
-def test_each_block_is_a_leaf_of_its_own(rule):
-    g = random_tree(2, (6, 5), leading=(6,))
+@pytest.mark.parametrize("shape", [(6, 5), (4, 4)], ids=str)
+def test_each_block_is_a_leaf_of_its_own(rule, shape):
+    g = random_tree(2, shape, leading=(6,))
     blocks = [jnp.split(rows, [3], 2) for rows in jnp.split(g, [3], 1)]
     opt = rule(0.1, precondition_every=2, max_dim=3)
     got = from_zero(opt.replace(block_size=3), g)

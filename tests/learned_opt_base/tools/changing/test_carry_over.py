@@ -284,3 +284,12 @@ def test_errors():
         carry_over(o.SGD(), trained(o.SGD()), OwnUpdate())
     with pytest.raises(ValueError, match=r"carry_over\(opt, state, opt, params\)"):
         o.Adam().set_params(o.Adam().init({"w": 1.0}), {"w": jnp.ones(2)})
+
+
+@pytest.mark.parametrize("rule", [o.SOAP, o.Shampoo])
+def test_a_leaf_in_blocks_starts_anew_when_it_grows(rule):
+    opt, grown = rule(block_size=2), random_tree(2, (8, 10))
+    state = trained(opt, random_tree(0, (4, 6)), 2)
+    with pytest.warns(UserWarning, match="starts anew"):
+        state = carry_over(opt, state, opt, grown)
+    assert_close(opt.update(state, grown).params, opt.update(opt.init(grown), grown).params)
