@@ -80,7 +80,7 @@ def on_last_blocks(opt: Optimizer, count: int, model: gpt2.GPT2) -> Optimizer:
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def train_step(
-    model: gpt2.GPT2, opt: Optimizer, state: Any, batch: np.ndarray
+    model: gpt2.GPT2, opt: Optimizer, state: Any, batch: jax.Array
 ) -> tuple[Any, jax.Array]:
     params = opt.get_params(state)
     # Only these are differentiated, so the backward pass ends at the lowest block that trains.

@@ -49,7 +49,7 @@ moment_dtypes = st.sampled_from([None, "bfloat16", "int8"])
 rules = st.one_of(
     *(
         st.builds(cls, rates, moment_dtype=moment_dtypes)
-        for cls in (o.Adam, o.SGDM, o.Lion, o.Muon)
+        for cls in (o.Adam, o.SGDM, o.Lion, o.Muon, o.NorMuon, o.SOAPMuon)
     ),
     st.builds(o.Adafactor, rates, st.just(2), moment_dtype=moment_dtypes),
     st.builds(o.AdEMAMix, rates, warmup_steps=st.just(3), moment_dtype=moment_dtypes),
@@ -57,7 +57,10 @@ rules = st.one_of(
         o.BF16Adam, rates, nesterov=st.booleans(), encoding=st.sampled_from(["stochastic", "cubed"])
     ),
     *(st.builds(cls, rates) for cls in (o.SGD, o.RMSProp)),
-    *(st.builds(cls, rates, precondition_every=st.just(2)) for cls in (o.Shampoo, o.SOAP)),
+    *(
+        st.builds(cls, rates, precondition_every=st.just(2), block_size=st.sampled_from([None, 4]))
+        for cls in (o.Shampoo, o.SOAP)
+    ),
     st.sampled_from([OwnUpdate(), o.OptaxOptimizer(optax.adam(0.01))]),
 )
 leaves = st.builds(
@@ -77,6 +80,7 @@ WRAPPERS = [
     o.AGC,
     o.Grafted,
     o.WeightDecay,
+    o.Hyperball,
     o.Freeze,
     o.ScaleRate,
     o.Partition,
@@ -119,11 +123,13 @@ def cases(draw, depths):
     other_path = st.sampled_from([path for path in shapes if path != ANCHOR])
     opt, per_example = draw(rules), False
     for cls in with_examples_outside(draw(st.permutations(WRAPPERS))[: draw(depths)]):
+        has_rate = not isinstance(opt, OwnUpdate) and None not in opt.learning_rates()
         match cls:
+            case o.Hyperball:
+                opt = cls(opt) if has_rate else opt
             case o.Grafted:
                 opt = cls(*draw(st.permutations([opt, draw(rules)])), per_leaf=draw(st.booleans()))
             case o.WeightDecay:
-                has_rate = not isinstance(opt, OwnUpdate) and None not in opt.learning_rates()
                 modes = ["decoupled"] * has_rate + ["independent", "l2"]
                 mode = draw(st.sampled_from(modes))
                 opt = cls(opt, 1e-3, mode=mode, cautious=mode != "l2" and draw(st.booleans()))

@@ -56,6 +56,8 @@ FAMILIES = {
     "adafactor": o.Stacked(o.Adafactor(min_dim_size_to_factor=2), "kernel"),
     "lion": o.Lion(0.01),
     "muon": o.Muon(),
+    "normuon": o.Hyperball(o.NorMuon(split=[("kernel", 2)])),
+    "soap_muon": o.Stacked(o.SOAPMuon(block_size=3), "kernel"),
     "shampoo": o.Grafted(o.Adam(0.01), o.Shampoo(precondition_every=2, epsilon=1e-3)),
     "soap": o.SOAP(precondition_every=4),
     "groups": o.Partition(
