@@ -24,6 +24,7 @@ import optimizers as o
 from learned_opt_base import Optimizer, Tree
 
 RATE, DECAY = 1e-3, 0.01
+ADAM = o.Adam(RATE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ def cases() -> dict[str, Case]:
 
 @dataclasses.dataclass(frozen=True)
 class Nesting:
-    """An optimizer that optax has no twin of, to be timed beside our float32 Adam.
+    """An optimizer that optax has no twin of, to be timed beside one of ours.
 
     Attributes:
         calls: The calls that make one full cycle.
@@ -102,16 +103,26 @@ class Nesting:
     opt: Optimizer
     grad_dtype: Any = jnp.float32
     calls: int = 1
+    peer: Optimizer = ADAM
 
 
 def nestings() -> dict[str, Nesting]:
-    adam = o.Adam(RATE)
     return {
-        "SkipSpikes(Adam)": Nesting(o.SkipSpikes(adam)),
-        "Monitor(Adam)": Nesting(o.Monitor(adam)),
-        "Monitor(Adam, every=10)": Nesting(o.Monitor(adam, every=10), calls=10),
-        "SkipNonFinite(Adam), float16": Nesting(o.SkipNonFinite(adam), jnp.float16),
-        "LossScale(Adam), float16": Nesting(o.LossScale(adam), jnp.float16),
+        "GlobalNormClip(SkipNonFinite(Adam))": Nesting(o.GlobalNormClip(o.SkipNonFinite(ADAM))),
+        "GlobalNormClip(Accumulate(Adam, 4))": Nesting(
+            o.GlobalNormClip(o.Accumulate(ADAM, 4)), calls=4
+        ),
+        "SkipNonFinite(Adam), float16": Nesting(o.SkipNonFinite(ADAM), jnp.float16),
+        "LossScale(Adam), float16": Nesting(o.LossScale(ADAM), jnp.float16),
+        "GlobalNormClip(Adafactor)": Nesting(o.GlobalNormClip(o.Adafactor())),
+        "ScheduleFree(Adam)": Nesting(o.ScheduleFree(o.Adam(RATE, beta1=0.0))),
+        "int8 Adam": Nesting(o.Adam(RATE, moment_dtype="int8")),
+        "SkipSpikes(Adam)": Nesting(o.SkipSpikes(ADAM)),
+        "Monitor(Adam)": Nesting(o.Monitor(ADAM)),
+        "Monitor(Adam, every=10)": Nesting(o.Monitor(ADAM, every=10), calls=10),
+        "SOAP(block_size=512), against SOAP": Nesting(
+            o.SOAP(block_size=512), calls=10, peer=o.SOAP()
+        ),
     }
 
 
@@ -267,8 +278,9 @@ def nesting_table(chosen: dict[str, Nesting], scale: int, rounds: int) -> None:
     print("|---|---|---|---|")
     for name, nesting in chosen.items():
         calls = nesting.calls * repeats
-        (run, share), (adam, _) = prepare(nesting, calls), prepare(Nesting(o.Adam(RATE)), calls)
-        ms = (1e3 * t / calls for t in interleave([run, adam], rounds // nesting.calls + 2))
+        turns = rounds // nesting.calls + 2 if nesting.peer is ADAM else 1
+        (run, share), (peer, _) = prepare(nesting, calls), prepare(Nesting(nesting.peer), calls)
+        ms = (1e3 * t / calls for t in interleave([run, peer], turns))
         print(f"| {name} | {compare(*ms)} | {100 * share:.1f} |", flush=True)
     print()
 
