@@ -95,7 +95,7 @@ def muon(grads: Arrays) -> Directions:
     for g in grads:
         m = 0.95 * m + g
         x = g + 0.95 * m
-        x /= np.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-7
+        x /= np.linalg.norm(x, axis=(1, 2), keepdims=True)
         for _ in range(5):
             a = x @ x.mT
             x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x

@@ -64,6 +64,7 @@ FAMILIES = {
         [("kernel", o.ScaleRate(o.SGDM(), [("kernel", 2.0)])), (".*", o.Freeze(o.Adam(), "bias"))]
     ),
     "gates": o.SkipNonFinite(o.Accumulate(o.Adam(0.01), 2)),
+    "guards": o.Monitor(o.LossScale(o.SkipSpikes(o.SGDM(), 4), 2.0, 2), every=2),
     "averages": o.ParamEMA(o.ScheduleFree(o.SGD(0.1)), 0.9),
     "optax": o.OptaxOptimizer(optax.adam(0.01)),
     "subclass": o.GradientClip(Dither()),
