@@ -29,10 +29,10 @@ def iterate(x: jax.Array, coefficients: Steps, margin: float = 1.0) -> jax.Array
 
     def step(x: jax.Array, abc: jax.Array) -> tuple[jax.Array, None]:
         a, b, c = abc
-        square = _gram(x)
+        square = x @ x.T
         # `a * x` stays out of the product, where an accelerator would round `x` to 7 or 10 bits
         # and the next steps would blow that error up.
-        return a * x + (b * square + c * _gram(square)) @ x, None
+        return a * x + (b * square + c * (square @ square)) @ x, None
 
     is_tall = x.shape[0] > x.shape[1]
     x = divide(x, margin * norm(x))
@@ -43,15 +43,6 @@ def iterate(x: jax.Array, coefficients: Steps, margin: float = 1.0) -> jax.Array
 def polar_express(x: jax.Array) -> jax.Array:
     # Its first step diverges just above 1, where rounding could put a singular value.
     return iterate(x, _POLAR_EXPRESS, margin=1.02)
-
-
-def _gram(x: jax.Array, halvings: int = 2) -> jax.Array:
-    """`x @ x.T`. It is symmetric, so a large one is spared three eighths of its products."""
-    if halvings == 0 or len(x) < 256:
-        return x @ x.T
-    top, bottom = jnp.array_split(x, 2)
-    corner = bottom @ top.T
-    return jnp.block([[_gram(top, halvings - 1), corner.T], [corner, _gram(bottom, halvings - 1)]])
 
 
 def _steps(value: Any) -> Steps:
