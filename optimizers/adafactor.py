@@ -85,17 +85,17 @@ class Adafactor(UpdateRule):
         return AdafactorSlots(ctx.map_leaves(zeros, params), momentum)
 
     def _normalize(
-        self, g: jax.Array, moments: Moments, p: jax.Array, b: Scalar
+        self, g: jax.Array, moments: Moments, p: jax.Array, b: Scalar, *copies: jax.Array
     ) -> tuple[jax.Array, Moments]:
         if axes := self._factored_axes(g.shape):
-            means, fits = _means_of_squares(g, axes)
+            means, fits = _means_of_squares(copies[:2], axes)
             r, c = moments = tuple(
                 moving_average(v, mean + self.epsilon, b) for v, mean in zip(moments, means)
             )
             # In this order nothing underflows where a row or a column is zero.
             rows = fits * divide(sqrt(r.mean(axes[1], keepdims=True)), sqrt(r))
             columns = fits * divide(1.0, sqrt(c))
-            u, length = g * rows * columns, _norm_of_product(g, rows, columns, axes)
+            u, length = g * rows * columns, _norm_of_product(copies[2], rows, columns, axes)
         else:
             g = zero_if_overflowing(g)
             moments = (moving_average(moments[0], g * g + self.epsilon, b),)
@@ -112,8 +112,13 @@ class Adafactor(UpdateRule):
     ) -> tuple[Tree, AdafactorSlots]:
         t = jnp.maximum(ctx.iteration - self.decay_offset, 0) + 1.0
         b = jnp.minimum(self.beta2_cap, 1 - t**-self.decay_rate)
+        copies = [ctx.unshared(grad) for _ in range(3)]  # One for each reduction.
         results = ctx.map_leaves(
-            lambda g, v, p: self._normalize(g, v, p, b), grad, slots.second_moment, params
+            lambda g, v, p, *copies: self._normalize(g, v, p, b, *copies),
+            grad,
+            slots.second_moment,
+            params,
+            *copies,
         )
         u, second_moment = ctx.unzip(results, 2)
         if (b1 := self.momentum) is None:
@@ -128,7 +133,7 @@ class Adafactor(UpdateRule):
 
 def _unshared_sum_of_squares(g: jax.Array, axis: int) -> jax.Array:
     """`sum_of_squares(g, [axis])`, without the `g * g` that the sum over another axis has."""
-    return ((g + g) * g).sum(axis, keepdims=True) / 2
+    return sum_of_squares(g + g, [axis]) / 4
 
 
 def _overflowed(sums: Moments) -> jax.Array:
@@ -136,9 +141,10 @@ def _overflowed(sums: Moments) -> jax.Array:
     return jnp.isinf(sum((total + total).sum() for total in sums))
 
 
-def _means_of_squares(g: jax.Array, axes: tuple[int, ...]) -> tuple[Moments, jax.Array]:
+def _means_of_squares(copies: Moments, axes: tuple[int, ...]) -> tuple[Moments, jax.Array]:
     """The mean of `g**2` over each of two axes, and whether it fits. If not, they are zeros."""
-    sums = sum_of_squares(g, axes[:1]), _unshared_sum_of_squares(g, axes[1])
+    g = copies[0]
+    sums = sum_of_squares(g, axes[:1]), _unshared_sum_of_squares(copies[1], axes[1])
     fits = ~_overflowed(sums)
     return tuple(jnp.where(fits, total, 0) / g.shape[a] for total, a in zip(sums, axes)), fits
 

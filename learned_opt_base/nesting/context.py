@@ -12,12 +12,15 @@ import numpy as np
 
 from learned_opt_base import selectors
 from learned_opt_base.nesting import settings
+from learned_opt_base.nesting.scaling import Scalings
+from learned_opt_base.numerics import scale
 from learned_opt_base.objects.pytree import Tree, is_compiling, is_key, join_arrays, split_arrays
 from learned_opt_base.precision.rounding import hash_name
 from learned_opt_base.precision.storage import SlotStorage, cast, compute_dtype
 from learned_opt_base.selectors import AnySelector
 from learned_opt_base.trees import dealing
 from learned_opt_base.trees.complex_leaves import as_complex
+from learned_opt_base.trees.in_order import one_at_a_time
 from learned_opt_base.trees.paths import Layout, quote_path
 
 
@@ -30,6 +33,12 @@ def _over_layers(f: Callable[..., Any], arrays: list[Any], rest: Any, layer_axes
     in_axes = [0 if array.ndim and len(array) == layers else None for array in arrays]
     arrays = [x.squeeze(0) if x.ndim and len(x) != layers else x for x in arrays]
     return jax.vmap(lambda layer: _over_layers(f, layer, rest, layer_axes - 1), (in_axes,))(arrays)
+
+
+def _by_layer(f: Callable[..., Any]) -> Callable[..., Any]:
+    apply = functools.partial(_over_layers, f)
+    # Under `jit`, `f` is traced once for each shape.
+    return jax.jit(apply, static_argnums=(1, 2)) if is_compiling() else apply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +85,9 @@ class Context:
         result is None where `tree` is. All layers share a scalar, and `f` gets Python values as
         they are.
         """
-        apply: Callable[..., Any] = functools.partial(_over_layers, f)
-        if is_compiling():  # Trace `f` once for each shape.
-            apply = jax.jit(apply, static_argnums=(1, 2))
+        return self._for_each_leaf(_by_layer(f), tree, *rest)
+
+    def _for_each_leaf(self, apply: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
         return self._layout.map(
             lambda leaf, layer_axes, *others: apply(*split_arrays((leaf, *others)), layer_axes),
             tree,
@@ -93,7 +102,7 @@ class Context:
         share the work.
         """
         if (mesh := dealing.shared_mesh((tree, rest, self._layout.params))) is None:
-            return self.map_leaves(f, tree, *rest)
+            return self._for_each_leaf(one_at_a_time(_by_layer(f)), tree, *rest)
         return dealing.deal(f, (tree, *rest), self.layer_axes, self._layout, mesh)
 
     def update_slots(self, f: Callable[..., Any], slots: Tree, *rest: Tree) -> Tree:
@@ -174,6 +183,14 @@ class Context:
     def grad(self) -> Tree:
         """In `transform_step`: the gradient that `opt` saw."""
         raise AttributeError("ctx.grad exists only in Wrapper.transform_step")
+
+    def scale_grad(self, grad: Tree, factor: Any) -> Tree:
+        """`grad` times a scalar. What `prepare_grad` scales so enters a gate without a copy."""
+        return scale(grad, factor)
+
+    def unshared(self, grad: Tree) -> Tree:
+        """`grad`, for one more pass to read, without a copy of what `scale_grad` made."""
+        return grad
 
     def previous_setting(self, name: str) -> Any:
         """In a hook that gets slots: a float field as it was one real step earlier."""
@@ -271,6 +288,13 @@ class SlotContext(Context):
     _storage: SlotStorage
     _starts: list[dict[str, jax.Array]]
     _previous: Callable[[str], Any]
+    _scalings: Scalings
+
+    def scale_grad(self, grad: Tree, factor: Any) -> Tree:
+        return self._scalings.scale(grad, factor)
+
+    def unshared(self, grad: Tree) -> Tree:
+        return self._scalings.again(grad)
 
     def previous_setting(self, name: str) -> Any:
         return self._previous(name)

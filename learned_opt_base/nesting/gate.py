@@ -97,10 +97,8 @@ class Gate(Wrapper):
         if slots is not None:
             to_come = self.steps_to_come(own, ctx)
             total = inner_ctx.num_steps if to_come is None else slots.steps + to_come
-            inner_ctx, slots = (
-                inner_ctx.replace(iteration=slots.steps, num_steps=total),
-                slots.inner,
-            )
+            inner_ctx = inner_ctx.replace(iteration=slots.steps, num_steps=total)
+            slots = slots.inner
         return super()._inner_node(own, params, ctx, inner_ctx, slots)
 
     def _fold_inner(self, inner: Node, own: Callable[[Node], Tree]) -> GateSlots:
@@ -119,9 +117,9 @@ class Gate(Wrapper):
             inside.ctx = inside.ctx.replace(kwargs={**inside.ctx.kwargs, **admission.kwargs})
 
         def let_in() -> R:
-            seen = grad
+            seen = ctx.unshared(grad)
             if overrides(self, "transform_admitted"):
-                seen = self.transform_admitted(ctx._promote(grad), own, ctx)
+                seen = self.transform_admitted(ctx._promote(seen), own, ctx)
 
             def count(outcome: Outcome) -> R:
                 slots = GateSlots(counted(inner.ctx.iteration), outcome.slots)

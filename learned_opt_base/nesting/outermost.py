@@ -1,5 +1,6 @@
 """What only the outermost optimizer does: check the trees, hide leaves, subtract the step."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,10 +14,11 @@ from learned_opt_base.nesting.protocol import Nestable, Node, Outcome
 from learned_opt_base.objects.component import runs_no_user_code
 from learned_opt_base.objects.pytree import Tree, is_compiling, is_traced, walk
 from learned_opt_base.optimizer import Optimizer
+from learned_opt_base.precision.encoding import is_encoded
 from learned_opt_base.precision.storage import cast, compute_dtype, store
 from learned_opt_base.schedule import Schedule
 from learned_opt_base.state import MOST_CALLS, OptState, counted
-from learned_opt_base.trees import float8, memory, sharding
+from learned_opt_base.trees import float8, in_order, memory, sharding
 from learned_opt_base.trees.boxes import box_like
 from learned_opt_base.trees.complex_leaves import as_complex, with_real_pairs
 from learned_opt_base.trees.paths import Layout, some_paths, unbox
@@ -207,7 +209,8 @@ def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any],
 
     def finish(outcome: Outcome) -> tuple[list[Any], list[Any], jax.Array]:
         moved = layout.flatten(layout.map(apply, params, outcome.step, counts, ctx.paths))
-        return moved, jax.tree.leaves(outcome.slots), jnp.asarray(outcome.spoiled)
+        slots = outcome.slots if outcome.step is None else _encoded_last(outcome.slots, moved)
+        return moved, jax.tree.leaves(slots), jnp.asarray(outcome.spoiled)
 
     moved, slots, spoiled = root.step(grad, finish)
     is_gathering = bool(statistics) and jnp.any(
@@ -220,6 +223,17 @@ def _subtract_step(root: Node, grad: Tree, as_updates: bool) -> tuple[list[Any],
         new = float8.overwritten(old, new, is_gathering, is_bad)
         moved[index] = new - old if as_updates else new
     return as_complex(layout, moved), slots, spoiled
+
+
+def _encoded_last(slots: Tree, moved: list[Any]) -> Tree:
+    """The step reads the old codes. Unless the new ones wait for it, XLA copies them."""
+    has_codes = any(map(is_encoded, jax.tree.leaves(slots, is_encoded)))
+    if not has_codes or not in_order.is_for_one_cpu(jax.tree.leaves(moved)):
+        return slots
+    wait = functools.partial(in_order.after, in_order.when_ready(moved))
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(slots, is_encoded)
+    return treedef.unflatten(jax.tree.map(wait, x) if is_encoded(x) else x for x in leaves)
 
 
 def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> None:

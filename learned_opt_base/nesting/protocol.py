@@ -10,6 +10,7 @@ import jax
 from learned_opt_base.nesting import settings
 from learned_opt_base.nesting.context import Context, SlotContext
 from learned_opt_base.nesting.hooks import hook, overrides, warn_of_foreign_hooks
+from learned_opt_base.nesting.scaling import Scalings
 from learned_opt_base.objects.component import Component
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Optimizer
@@ -133,6 +134,7 @@ class Node:
         self.opt = ctx._read_settings(opt, ctx.iteration, ctx.num_steps)
         self.own, self.parts = self.opt._unfold(params, ctx, slots)
         self.starts: list[dict[str, jax.Array]] = []
+        self._scalings = Scalings()
         self.is_gated: bool = opt._is_gate() or any(part.is_gated for part in self.parts)
 
     def walk(self) -> Iterator["Node"]:
@@ -165,13 +167,19 @@ class Node:
         return self.opt._fold(self, own)
 
     def step(self, grad: Tree, then: Callable[[Outcome], R]) -> R:
+        for part in self.parts:
+            part._scalings = self._scalings
         return self.opt._step(self, grad, then)
 
     def open(self) -> tuple[SlotStorage, Context]:
         """Its own slots for the hooks, and their context."""
         storage = SlotStorage(self.own, self.ctx.iteration, type(self.opt).__name__)
         ctx = SlotContext.of(
-            self.ctx, _storage=storage, _starts=self.starts, _previous=self._before
+            self.ctx,
+            _storage=storage,
+            _starts=self.starts,
+            _previous=self._before,
+            _scalings=self._scalings,
         )
         return storage, ctx
 

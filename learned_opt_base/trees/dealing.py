@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from learned_opt_base.objects.pytree import Tree, is_compiling, join_arrays, split_arrays
+from learned_opt_base.trees.in_order import after, when_ready
 from learned_opt_base.trees.paths import Layout
 from learned_opt_base.trees.propagation import one_way, tie
 
@@ -64,7 +65,7 @@ def deal(
             results |= dict.fromkeys(members, apply([]))
             continue
         first, *others = members.values()  # A stack waits for any one of its leaves.
-        calls = [[_after(is_done, x) for x in first], *others]
+        calls = [[after(is_done, x) for x in first], *others]
         outputs, is_done = _deal_alike(apply, calls, kind.layers, mesh)
         results.update(zip(members, outputs))
     return layout.unflatten(map(results.get, range(len(layout.paths))))
@@ -158,27 +159,7 @@ def _in_turn(apply: Any, hand: Arrays) -> tuple[Tree, jax.Array]:
 
     piles, _ = lax.fori_loop(0, len(hand[0]), take_turn, (piles, first))
     results = [piles[i] for i in places]
-    return jax.tree.unflatten(treedef, results), _when_ready(results)
-
-
-def _when_ready(arrays: Arrays) -> jax.Array:
-    """True, in a way that the compiler cannot know before it has the arrays."""
-    entry = sum(x.ravel()[0] for x in list(filter(_has_floats, arrays))[:1])
-    return jnp.isnan(entry) | (entry == entry)
-
-
-def _after(is_ready: jax.Array | None, x: jax.Array) -> jax.Array:
-    """`x`, but not sooner than `is_ready`, so that the piles of one shape are alive at a time.
-
-    XLA's CPU backend drops an `optimization_barrier` before it orders the work.
-    """
-    if is_ready is None or not _has_floats(x):
-        return x
-    return lax.select(is_ready, x, lax.full(x.shape, 0, x.dtype))
-
-
-def _has_floats(x: jax.Array) -> bool:
-    return x.size > 0 and jnp.issubdtype(x.dtype, jnp.floating)
+    return jax.tree.unflatten(treedef, results), when_ready(results[:1])
 
 
 def _unstacker(count: int, axis: int) -> Callable[[jax.Array], Arrays]:
