@@ -1,4 +1,4 @@
-"""Trains the byte-level transformer with ten optimizers, each at its best rate.
+"""Trains the byte-level transformer with each optimizer, after the same search for its settings.
 
 python benchmarks/race.py
 
@@ -12,21 +12,48 @@ import json
 import math
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import race_report
-from race_protocol import ENTRANTS, SIZES, Entrant, Protocol, tune
+from race_protocol import (
+    BASELINE,
+    ENTRANTS,
+    FINAL_SHARE,
+    HEATS,
+    SEARCH_SEED,
+    SIZES,
+    Entrant,
+    Heat,
+    Protocol,
+)
+from race_search import Settings, search
 
 from learned_opt_base import Optimizer
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import byte_lm
 import cli
+
+
+def mean_over_chunks(f: Callable[[Any, jax.Array], Any], chunk: int) -> Callable[..., Any]:
+    """`f(params, batch)`, for an `f` that is a mean over rows, computed `chunk` rows at a time."""
+
+    def mean(params: Any, batch: jax.Array) -> Any:
+        chunks = batch.reshape(-1, chunk, batch.shape[1])
+
+        def add(total: Any, rows: jax.Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, f(params, rows)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, params, chunks[0]))
+        return jax.tree.map(lambda x: x / len(chunks), jax.lax.scan(add, zeros, chunks)[0])
+
+    return mean
 
 
 class Trainer:
@@ -42,34 +69,40 @@ class Trainer:
         )
         loss = functools.partial(byte_lm.loss, model)
         self._init_params = jax.jit(functools.partial(byte_lm.init_params, model))
-        self._loss, self._grad = jax.jit(loss), jax.jit(jax.grad(loss))
+        self._loss = jax.jit(mean_over_chunks(loss, protocol.chunk))
+        grad = mean_over_chunks(jax.grad(loss), protocol.chunk)
+        # The chunks add up in float32, whatever the weights are.
+        self._grad = jax.jit(
+            lambda p, batch: optax.tree.cast_like(grad(optax.tree.cast(p, jnp.float32), batch), p)
+        )
         self._init = jax.jit(lambda opt, params, steps: opt.init(params, num_steps=steps))
         self._update = jax.jit(lambda opt, state, grad: opt.update(state, grad), donate_argnums=1)
         self._eval_params = jax.jit(lambda opt, state: opt.eval_params(state))
 
-    def warm_up(self, entrant: Entrant) -> None:
-        """Compiles all that `run` needs, for every rate and length, and loads its kernels."""
-        self.run(entrant, entrant.first_rate, self.protocol.validate_every, seed=0)
+    def run(self, entrant: Entrant, settings: Settings, steps: int, seed: int) -> dict[str, Any]:
+        """The validation losses of one run, and the seconds that its steps and updates took.
 
-    def run(self, entrant: Entrant, rate: float, steps: int, seed: int) -> dict[str, Any]:
-        """The validation losses of one run, and the seconds of training before each."""
+        A trial of the search is validated only at its end.
+        """
         params = jax.tree.map(lambda p: p.astype(entrant.weights), self._init_params(seed))
-        opt = jax.device_put(entrant.optimizer(rate))
+        opt = jax.device_put(entrant.optimizer(settings, self.protocol.rate_scale))
         state = self._init(opt, params, steps)
-        batches = self._batches(self.text, steps, seed)
-        curve: dict[str, Any] = {"at_step": [], "seconds": [], "loss": []}
-        seconds, every = 0.0, self.protocol.validate_every
-        for first in range(0, steps, every):
-            jax.block_until_ready((state, batches))
+        every = steps if seed == SEARCH_SEED else self.protocol.validate_every
+        curve: dict[str, Any] = {"at_step": [], "loss": []}
+        seconds = update_seconds = 0.0
+        for step, batch in enumerate(self._batches(self.text, steps, seed), 1):
             began = time.perf_counter()
-            for batch in batches[first : first + every]:
-                state = self._update(opt, state, self._grad(state.params, batch))
-            jax.block_until_ready(state)
-            seconds += time.perf_counter() - began
-            loss = self._validate(opt, state)
-            curve["at_step"].append(min(first + every, steps))
-            curve["seconds"].append(round(seconds, 4))
-            curve["loss"].append(round(loss, 5) if math.isfinite(loss) else None)
+            grad = jax.block_until_ready(self._grad(state.params, batch))
+            has_grad = time.perf_counter()
+            state = jax.block_until_ready(self._update(opt, state, grad))
+            ended = time.perf_counter()
+            seconds += ended - began
+            update_seconds += ended - has_grad
+            if step % every == 0 or step == steps:
+                loss = self._validate(opt, state)
+                curve["at_step"].append(step)
+                curve["loss"].append(round(loss, 5) if math.isfinite(loss) else None)
+        curve |= {"seconds": round(seconds, 3), "update_seconds": round(update_seconds, 3)}
         weights = sum(param.size for param in jax.tree.leaves(state.params))
         state_bytes = sum(slot.nbytes for slot in jax.tree.leaves(state.slots))
         return {"weights": weights, "state_bytes": state_bytes, **curve}
@@ -90,6 +123,7 @@ class Results:
     def __init__(self, file: Path, trainer: Trainer):
         self.file, self.trainer = file, trainer
         self.setting = dataclasses.asdict(trainer.protocol) | {
+            "rounds": list(trainer.protocol.rounds),
             "device": jax.devices()[0].device_kind,
             "jax": jax.__version__,
             "training_bytes": len(trainer.text),
@@ -103,19 +137,30 @@ class Results:
         self.runs: list[dict[str, Any]] = saved.get("runs", [])
         file.parent.mkdir(parents=True, exist_ok=True)
 
-    def final_loss(self, name: str, rate: float, steps: int, seed: int) -> float:
-        """That of the saved run, or of a new one."""
-        key: dict[str, Any] = {"optimizer": name, "rate": rate, "steps": steps, "seed": seed}
+    def final_loss(self, heat: Heat, settings: Settings, seed: int, timed: bool = False) -> float:
+        """That of the saved run, or of a new one. Only a `timed` run keeps its seconds."""
+        entrant, steps = ENTRANTS[heat.name], round(heat.share * self.trainer.protocol.steps)
+        key = {
+            "optimizer": heat.name,
+            "steps": steps,
+            "seed": seed,
+            "timed": timed,
+            "settings": settings,
+        }
         run = next((run for run in self.runs if key.items() <= run.items()), None)
         if run is None:
-            run = key | self.trainer.run(ENTRANTS[name], rate, steps, seed)
-            self.runs.append(run)
-            self._save()
+            if timed:
+                self.trainer.run(entrant, settings, 2, seed)  # Compiles.
+            run = key | self.trainer.run(entrant, settings, steps, seed)
             print(
-                f"{name}, rate {rate:g}, {steps} steps, seed {seed}: "
-                f"loss {race_report.final_loss(run):.4f} in {run['seconds'][-1]:.1f} s",
+                f"{heat.name}, {steps} steps, seed {seed}, {settings}: "
+                f"loss {race_report.final_loss(run):.4f} in {run['seconds']:.1f} s",
                 flush=True,
             )
+            if not timed:
+                del run["seconds"], run["update_seconds"]
+            self.runs.append(run)
+            self._save()
         return race_report.final_loss(run)
 
     def _save(self) -> None:
@@ -125,18 +170,34 @@ class Results:
         new.replace(self.file)
 
 
-def race(results: Results, names: list[str]) -> None:
-    """Tunes each entrant on the first seed, then runs its best rate on every seed and length."""
-    protocol = results.trainer.protocol
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(results.trainer.warm_up, (ENTRANTS[name] for name in names)))
-    for name in names:
-        entrant = ENTRANTS[name]
-        first_seed = functools.partial(results.final_loss, name, steps=protocol.steps, seed=0)
-        rate = tune(first_seed, entrant.first_rate * protocol.rate_scale, protocol.rates)
-        for share in (1, *entrant.short_runs):
-            for seed in range(protocol.seeds):
-                results.final_loss(name, rate, round(share * protocol.steps), seed)
+def tune(results: Results, heat: Heat) -> Settings:
+    """The best settings of a heat's search, or the baseline's for an entrant without ranges."""
+    if not ENTRANTS[heat.name].ranges:
+        return tune(results, Heat(BASELINE, heat.share))
+    loss = functools.partial(results.final_loss, heat, seed=SEARCH_SEED)
+    return search(loss, ENTRANTS[heat.name].ranges, results.trainer.protocol.rounds)
+
+
+def run_heat(results: Results, heat: Heat) -> None:
+    """Tunes on one seed, and runs the best settings on new ones."""
+    settings = tune(results, heat)
+    for seed in range(results.trainer.protocol.seeds):
+        results.final_loss(heat, settings, SEARCH_SEED + 1 + seed)
+
+
+def race(results: Results, heats: Sequence[Heat]) -> None:
+    """Runs the heats and the final, then times one run of each."""
+    for heat in heats:
+        run_heat(results, heat)
+    shortest = min(heat.share for heat in heats)
+    leader = min(
+        (heat for heat in heats if heat.share == shortest),
+        key=lambda heat: results.final_loss(heat, tune(results, heat), SEARCH_SEED),
+    )
+    final = Heat(leader.name, FINAL_SHARE)
+    run_heat(results, final)
+    for heat in (*heats, final):
+        results.final_loss(heat, tune(results, heat), SEARCH_SEED + 1, timed=True)
 
 
 def main() -> None:
@@ -151,7 +212,7 @@ def main() -> None:
     args = parser.parse_args()
     with cli.exit_on_bad_input():
         results = Results(args.output_dir / "race.json", Trainer(SIZES[args.size], args.text_dir))
-    race(results, list(ENTRANTS))
+    race(results, HEATS)
     race_report.report(results.file, args.output_dir / "race.png")
 
 

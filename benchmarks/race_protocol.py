@@ -1,13 +1,18 @@
-"""The rules of the race: the model, the budgets, the entrants and how their rates are tuned."""
+"""The rules of the race: the model, the budgets, the entrants and the ranges of their settings."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from race_search import Range, Settings
+
+import optimizers
 from learned_opt_base import Optimizer, Schedule
 from optimizers import (
     SOAP,
     Adafactor,
     Adam,
+    AdEMAMix,
     BF16Adam,
     Constant,
     GlobalNormClip,
@@ -21,102 +26,158 @@ from optimizers import (
 )
 
 BASELINE = "AdamW"
-WARMUP_FRACTION = 0.1
+SEARCH_SEED = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
-    """What is the same for every entrant. `batch` counts windows of `context` bytes."""
+    """What is the same for every entrant.
+
+    Attributes:
+        batch: The windows of `context` bytes in a step.
+        chunk: The gradient is summed over parts of this many windows, which fit a CPU's cache.
+        rounds: The trials in each round of a search.
+        seeds: How many seeds after `SEARCH_SEED` give the reported losses.
+    """
 
     width: int = 256
     layers: int = 4
     context: int = 256
     batch: int = 128
+    chunk: int = 128
     steps: int = 600
     validate_every: int = 30
     validation_batches: int = 8
-    rates: int = 5
+    rounds: tuple[int, ...] = (8, 4, 4)
     seeds: int = 3
     activations: str = "bfloat16"
 
     @property
     def rate_scale(self) -> float:
-        """What each `first_rate` is multiplied by: best rates fall as 1 / width."""
-        return 256 / self.width
+        """What the rates of a search are multiplied by: best rates fall as 1 / width."""
+        return 64 / self.width
 
 
 SIZES = {
-    "small": Protocol(64, 2, 32, 96, steps=240, validate_every=24, activations="float32"),
+    "small": Protocol(64, 2, 32, 96, 6, steps=240, validate_every=24, activations="float32"),
     "large": Protocol(),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Entrant:
-    """An optimizer whose peak rate is still to be chosen.
+    """An optimizer whose settings are still to be chosen.
 
     Attributes:
-        build: Makes it from the peak rate.
-        first_rate: Where the search for that rate starts, at a width of 256.
+        build: Makes it from a value for each of `ranges`.
+        ranges: What is searched, with rates for a width of 64. Empty to take the baseline's best.
         weights: The dtype of the parameters.
-        short_runs: Shares of the steps that it is also run for, at the rate tuned for all of them.
     """
 
-    build: Callable[[float], Optimizer]
-    first_rate: float
+    build: Callable[[Settings], Optimizer]
+    ranges: Mapping[str, Range]
     weights: str = "float32"
-    short_runs: tuple[float, ...] = ()
 
-    def optimizer(self, rate: float) -> Optimizer:
-        return GlobalNormClip(self.build(rate), 1.0)
-
-
-def _falling(peak: float) -> Schedule:
-    return Linear(peak, warmup_fraction=WARMUP_FRACTION)
+    def optimizer(self, settings: Settings, rate_scale: float = 1.0) -> Optimizer:
+        scaled = {key: x * rate_scale for key, x in settings.items() if key.endswith("rate")}
+        return GlobalNormClip(self.build(settings | scaled), 1.0)
 
 
-def _adam(peak: float, moment_dtype: str | None = None) -> Optimizer:
-    return Adam(_falling(peak), beta2=0.95, moment_dtype=moment_dtype)
+def _rates(middle: float) -> Range:
+    return Range(middle / 4, middle * 4)
 
 
-def _muon(peak: float) -> Optimizer:
-    return Muon(_falling(peak), consistent_rms=0.2, fallback=_adam(peak))
+def _ranges(rate: float, **others: Range) -> dict[str, Range]:
+    """Each setting's range spans the same factor for every entrant."""
+    return {
+        "rate": _rates(rate),
+        "momentum": Range(0.3, 0.93, is_decay=True),
+        "beta2": Range(0.8, 0.995, is_decay=True),
+        "decay": Range(0.01, 1.0),
+        "warmup": Range(0.02, 0.6),
+    } | others
 
 
-def _schedule_free(peak: float) -> Optimizer:
-    rate = Constant(peak, warmup_fraction=WARMUP_FRACTION)
-    return ScheduleFree(_decayed(Adam(rate, beta1=0.0, beta2=0.95)))
+def _falling(s: Settings, rate: str = "rate") -> Schedule:
+    return Linear(s[rate], warmup_fraction=s["warmup"])
 
 
-def _decayed(opt: Optimizer) -> Optimizer:
-    return WeightDecay(opt, 0.1)
+def _adam(s: Settings, rule: Any = Adam, rate: str = "rate", **options: Any) -> Optimizer:
+    """Adam, or another rule that begins with its arguments."""
+    return rule(_falling(s, rate), s["momentum"], s["beta2"], **options)
 
+
+def _adamw(s: Settings, rule: Any = Adam, **options: Any) -> Optimizer:
+    return WeightDecay(_adam(s, rule, **options), s["decay"])
+
+
+def _muon(s: Settings, rule: Any = Muon, **options: Any) -> Optimizer:
+    options.setdefault("fallback", _adam(s, rate="fallback_rate"))
+    return rule(_falling(s), s["momentum"], consistent_rms=0.2, **options)
+
+
+def _cautious_polar(s: Settings, rule: Any) -> Optimizer:
+    opt = _muon(s, rule, beta2=s["beta2"], coefficients="polar_express")
+    return WeightDecay(opt, s["decay"], cautious=True)
+
+
+def _hyperball(s: Settings) -> Optimizer:
+    return optimizers.Hyperball(_muon(s, fallback=_adamw(s, rate="fallback_rate")))
+
+
+def _shampoo(s: Settings) -> Optimizer:
+    direction = Shampoo(momentum=s["momentum"], beta2=s["beta2"])
+    return WeightDecay(Grafted(_adam(s), direction, per_leaf=True), s["decay"])
+
+
+def _schedule_free(s: Settings) -> Optimizer:
+    adam = Adam(Constant(s["rate"], warmup_fraction=s["warmup"]), beta1=0.0, beta2=s["beta2"])
+    return ScheduleFree(WeightDecay(adam, s["decay"]), s["momentum"])
+
+
+def _adafactor(s: Settings) -> Optimizer:
+    opt = Adafactor(_falling(s), momentum=s["momentum"], beta2_cap=s["beta2"])
+    return WeightDecay(opt, s["decay"])
+
+
+_MUON = _ranges(0.064, fallback_rate=_rates(0.032))
 
 ENTRANTS = {
-    BASELINE: Entrant(lambda r: _decayed(_adam(r)), 4e-3),
-    "BF16Adam": Entrant(lambda r: _decayed(BF16Adam(_falling(r), beta2=0.95)), 4e-3),
-    "int8 Adam": Entrant(lambda r: _decayed(_adam(r, "int8")), 4e-3),
-    "Pure-bfloat16 Adam": Entrant(lambda r: _decayed(_adam(r, "bfloat16")), 4e-3, "bfloat16"),
-    "Adafactor": Entrant(lambda r: _decayed(Adafactor(_falling(r))), 4e-3),
-    # Lion's steps are long, so its paper pairs a smaller rate with a larger decay.
-    "Lion": Entrant(lambda r: WeightDecay(Lion(_falling(r)), 1.0), 5e-4),
-    "Schedule-free Adam": Entrant(_schedule_free, 8e-3),
-    "Muon": Entrant(lambda r: _decayed(_muon(r)), 8e-3, short_runs=(0.7, 0.5)),
-    "SOAP": Entrant(lambda r: _decayed(SOAP(_falling(r))), 8e-3, short_runs=(0.7, 0.5)),
-    "Shampoo": Entrant(lambda r: _decayed(Grafted(_adam(r), Shampoo(), per_leaf=True)), 8e-3),
+    BASELINE: Entrant(_adamw, _ranges(0.02)),
+    "BF16Adam": Entrant(lambda s: _adamw(s, BF16Adam), {}),
+    "int8 Adam": Entrant(lambda s: _adamw(s, moment_dtype="int8"), {}),
+    "Pure-bfloat16 Adam": Entrant(lambda s: _adamw(s, moment_dtype="bfloat16"), {}, "bfloat16"),
+    "Muon": Entrant(lambda s: WeightDecay(_muon(s), s["decay"]), _MUON),
+    "NorMuon": Entrant(lambda s: _cautious_polar(s, optimizers.NorMuon), _MUON),
+    "SOAPMuon": Entrant(lambda s: _cautious_polar(s, optimizers.SOAPMuon), _MUON),
+    "Muon under Hyperball": Entrant(_hyperball, _MUON | {"rate": _rates(0.05)}),
+    "SOAP": Entrant(lambda s: _adamw(s, SOAP, precondition_every=1), _ranges(0.032)),
+    "Shampoo": Entrant(_shampoo, _ranges(0.02)),
+    "AdEMAMix": Entrant(
+        lambda s: _adamw(s, AdEMAMix, beta3=s["beta3"], alpha=s["alpha"]),
+        _ranges(0.016, beta3=Range(0.9, 0.9975, is_decay=True), alpha=Range(0.25, 8.0)),
+    ),
+    # Its averaging stands in for a falling rate too, so it wants a longer memory.
+    "Schedule-free Adam": Entrant(
+        _schedule_free, _ranges(0.02, momentum=Range(0.6, 0.96, is_decay=True))
+    ),
+    "Adafactor": Entrant(_adafactor, _ranges(0.02)),
+    # Lion's steps are long, so it pairs a smaller rate with a larger decay.
+    "Lion": Entrant(lambda s: _adamw(s, Lion), _ranges(0.005, decay=Range(0.04, 4.0))),
 }
 
 
-def tune(final_loss: Callable[[float], float], first_rate: float, budget: int) -> float:
-    """The best of `budget` rates a factor of 2 apart, in a grid that grows towards its best."""
-    losses = {first_rate: final_loss(first_rate)}
-    while len(losses) < budget:
-        rate = _next_rate(losses)
-        losses[rate] = final_loss(rate)
-    return min(losses, key=losses.__getitem__)
+class Heat(NamedTuple):
+    """An entrant, tuned and run for a share of the steps."""
+
+    name: str
+    share: float
 
 
-def _next_rate(losses: Mapping[float, float]) -> float:
-    """Beyond the end that has the lower loss, which is the best rate's if that is at an end."""
-    lowest, highest = min(losses), max(losses)
-    return highest * 2 if losses[highest] < losses[lowest] else lowest / 2
+HEATS = (
+    *(Heat(name, 1.0) for name, e in ENTRANTS.items() if name == BASELINE or not e.ranges),
+    Heat("Muon", 0.7),
+    *(Heat(name, 0.5) for name, entrant in ENTRANTS.items() if entrant.ranges),
+)
+# Whoever has the best trial in the shortest heats is tuned again for this share.
+FINAL_SHARE = 0.4

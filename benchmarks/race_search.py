@@ -1,0 +1,54 @@
+"""The seeded search that tunes every entrant: Latin hypercubes that close in on the best trials."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from scipy.stats import qmc
+
+Settings = dict[str, float]
+LEADERS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """A setting's values on a log scale: that of `1 - value` for the decay of an average."""
+
+    low: float
+    high: float
+    is_decay: bool = False
+
+    def _flip(self, x: float) -> float:
+        return 1 - x if self.is_decay else x
+
+    def at(self, position: float) -> float:
+        """The value this far from `low` (0) to `high` (1), with few digits."""
+        x = self._flip(self.low) ** (1 - position) * self._flip(self.high) ** position
+        return round(self._flip(float(f"{x:.2g}")), 10)
+
+    def position(self, value: float) -> float:
+        low, high, x = map(self._flip, (self.low, self.high, value))
+        return math.log(x / low) / math.log(high / low)
+
+
+def search(
+    loss: Callable[[Settings], float], ranges: Mapping[str, Range], rounds: Sequence[int]
+) -> Settings:
+    """The best of `sum(rounds)` trials.
+
+    The first round covers the ranges. Each later one covers a box half as wide as the last, around
+    the mean of the best trials so far.
+    """
+    sampler = qmc.LatinHypercube(len(ranges), scramble=False, optimization="random-cd", rng=0)
+    trials: list[tuple[float, np.ndarray, Settings]] = []
+    middle, width = np.full(len(ranges), 0.5), 1.0
+    for count in rounds:
+        for point in middle + width * (sampler.random(count) - 0.5):
+            settings = {key: ranges[key].at(x) for key, x in zip(ranges, point)}
+            trials.append((loss(settings), point, settings))
+        trials.sort(key=lambda trial: trial[0])
+        width /= 2
+        leaders = [point for _, point, _ in trials[:LEADERS]]
+        middle = np.clip(np.mean(leaders, axis=0), width / 2, 1 - width / 2)
+    return trials[0][2]
