@@ -14,7 +14,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,8 @@ from learned_opt_base import Optimizer
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import byte_lm
 import cli
+
+Purpose = Literal["search", "report", "probe", "timing"]
 
 
 def mean_over_chunks(f: Callable[[Any, jax.Array], Any], chunk: int) -> Callable[..., Any]:
@@ -137,27 +140,29 @@ class Results:
         self.runs: list[dict[str, Any]] = saved.get("runs", [])
         file.parent.mkdir(parents=True, exist_ok=True)
 
-    def final_loss(self, heat: Heat, settings: Settings, seed: int, timed: bool = False) -> float:
-        """That of the saved run, or of a new one. Only a `timed` run keeps its seconds."""
+    def final_loss(
+        self, heat: Heat, purpose: Purpose, settings: Settings, seed: int = SEARCH_SEED
+    ) -> float:
+        """That of the saved run, or of a new one. Only a run for timing keeps its seconds."""
         entrant, steps = ENTRANTS[heat.name], round(heat.share * self.trainer.protocol.steps)
         key = {
             "optimizer": heat.name,
             "steps": steps,
+            "purpose": purpose,
             "seed": seed,
-            "timed": timed,
             "settings": settings,
         }
         run = next((run for run in self.runs if key.items() <= run.items()), None)
         if run is None:
-            if timed:
+            if purpose == "timing":
                 self.trainer.run(entrant, settings, 2, seed)  # Compiles.
             run = key | self.trainer.run(entrant, settings, steps, seed)
             print(
-                f"{heat.name}, {steps} steps, seed {seed}, {settings}: "
+                f"{heat.name}, {steps} steps, {purpose}, seed {seed}, {settings}: "
                 f"loss {race_report.final_loss(run):.4f} in {run['seconds']:.1f} s",
                 flush=True,
             )
-            if not timed:
+            if purpose != "timing":
                 del run["seconds"], run["update_seconds"]
             self.runs.append(run)
             self._save()
@@ -174,30 +179,54 @@ def tune(results: Results, heat: Heat) -> Settings:
     """The best settings of a heat's search, or the baseline's for an entrant without ranges."""
     if not ENTRANTS[heat.name].ranges:
         return tune(results, Heat(BASELINE, heat.share))
-    loss = functools.partial(results.final_loss, heat, seed=SEARCH_SEED)
+    loss = functools.partial(results.final_loss, heat, "search")
     return search(loss, ENTRANTS[heat.name].ranges, results.trainer.protocol.rounds)
 
 
-def run_heat(results: Results, heat: Heat) -> None:
-    """Tunes on one seed, and runs the best settings on new ones."""
+def run_heat(results: Results, heat: Heat) -> float:
+    """Tunes on one seed, and gives the best settings' mean loss on new ones."""
     settings = tune(results, heat)
-    for seed in range(results.trainer.protocol.seeds):
-        results.final_loss(heat, settings, SEARCH_SEED + 1 + seed)
+    return fmean(results.final_loss(heat, "report", settings, s) for s in _new_seeds(results))
+
+
+def probe(results: Results, heat: Heat) -> None:
+    """Moves each of the best settings, alone, to both ends of its range."""
+    settings = tune(results, heat)
+    for key, span in ENTRANTS[heat.name].ranges.items():
+        for end in (span.low, span.high):
+            results.final_loss(heat, "probe", settings | {key: end})
+
+
+def time_runs(results: Results, heats: Sequence[Heat]) -> None:
+    """Runs each heat's first new seed again, and the others if it reached the baseline's loss.
+
+    The heats take turns, so that a slow minute slows them all.
+    """
+    target = run_heat(results, Heat(BASELINE, 1.0))
+    for turn, seed in enumerate(_new_seeds(results)):
+        for heat in heats:
+            if turn == 0 or run_heat(results, heat) <= target:
+                results.final_loss(heat, "timing", tune(results, heat), seed)
+
+
+def _new_seeds(results: Results) -> range:
+    return range(SEARCH_SEED + 1, SEARCH_SEED + 1 + results.trainer.protocol.seeds)
 
 
 def race(results: Results, heats: Sequence[Heat]) -> None:
-    """Runs the heats and the final, then times one run of each."""
+    """Runs the heats and the leader's final, probes it and the baseline, and times them all."""
     for heat in heats:
         run_heat(results, heat)
     shortest = min(heat.share for heat in heats)
     leader = min(
         (heat for heat in heats if heat.share == shortest),
-        key=lambda heat: results.final_loss(heat, tune(results, heat), SEARCH_SEED),
+        key=lambda heat: results.final_loss(heat, "search", tune(results, heat)),
     )
     final = Heat(leader.name, FINAL_SHARE)
     run_heat(results, final)
-    for heat in (*heats, final):
-        results.final_loss(heat, tune(results, heat), SEARCH_SEED + 1, timed=True)
+    for heat in (Heat(BASELINE, 1.0), leader):
+        probe(results, heat)
+    time_runs(results, [*heats, final])
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ python benchmarks/race_report.py benchmarks/results/race.json docs/images/race.p
 """
 
 import argparse
-import dataclasses
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -13,9 +12,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from race_protocol import BASELINE
+from race_protocol import BASELINE, ENTRANTS
 
 Run = dict[str, Any]
+SHARED_SETTINGS = ("rate", "momentum", "beta2", "decay", "warmup")
 
 
 def final_loss(run: Run) -> float:
@@ -23,109 +23,121 @@ def final_loss(run: Run) -> float:
     return math.inf if run["loss"][-1] is None else run["loss"][-1]
 
 
-@dataclasses.dataclass
-class Curve:
-    """One optimizer's runs of one length at its best rate, a run for each seed."""
+class Outcome:
+    """One optimizer's runs of one length. `loss` is the mean curve of its reported seeds."""
 
-    runs: list[Run]
-
-    def __post_init__(self) -> None:
-        self.name, self.rate = self.runs[0]["optimizer"], self.runs[0]["rate"]
-        self.steps = np.array(self.runs[0]["at_step"])
-        self.seconds = np.median([run["seconds"] for run in self.runs], axis=0)
-        self.losses = np.array([run["loss"] for run in self.runs], float)
+    def __init__(self, runs: list[Run]):
+        self.trials, self.seeds, self.probes, self.timings = (
+            [run for run in runs if run["purpose"] == purpose]
+            for purpose in ("search", "report", "probe", "timing")
+        )
+        first = self.seeds[0]
+        self.name, self.steps, self.settings = first["optimizer"], first["steps"], first["settings"]
+        self.ranges = ENTRANTS[self.name].ranges
+        self.losses = np.array([run["loss"] for run in self.seeds], float)
         self.loss = self.losses.mean(axis=0)
 
-    def reaches(self, target: float) -> tuple[float, float] | None:
-        """The step and second at which the mean loss first falls to `target`, interpolated."""
-        below = np.flatnonzero(self.loss <= target)
-        if not below.size:
-            return None
-        pair = [below[0], max(below[0] - 1, 0)]
-        step, second = (
-            np.interp(target, self.loss[pair], x[pair]) for x in (self.steps, self.seconds)
-        )
-        return float(step), float(second)
+    def best_trial_loss(self) -> float:
+        return min(map(final_loss, self.trials))
 
-    def show_final_loss(self) -> str:
-        return f"{self.loss[-1]:.4f} ± {np.ptp(self.losses[:, -1]) / 2:.4f}"
+    def margins(self) -> dict[str, float]:
+        """How far each best setting is from the nearer end of its range, as a share of it."""
+        positions = {key: span.position(self.settings[key]) for key, span in self.ranges.items()}
+        return {key: min(x, 1 - x) for key, x in positions.items()}
+
+    def cost_of(self, key: str, value: float) -> float:
+        """What the best trial's loss rises by with this one setting changed."""
+        probe = next(run for run in self.probes if run["settings"] == self.settings | {key: value})
+        return final_loss(probe) - self.best_trial_loss()
 
 
 class Standings:
-    """A race's curves: `full` and `short`, and in `grids` the first seed's loss at each rate."""
+    """A race's `outcomes`: the longest runs first, and among those of one length the best."""
 
     def __init__(self, file: Path):
         saved = json.loads(file.read_text())
-        self.setting, runs = saved["setting"], saved["runs"]
-        steps = self.setting["steps"]
-        self.grids: dict[str, dict[float, float]] = {}
-        for run in runs:
-            if run["steps"] == steps and run["seed"] == 0:
-                self.grids.setdefault(run["optimizer"], {})[run["rate"]] = final_loss(run)
-        groups: dict[tuple[str, int], list[Run]] = {}
-        for run in runs:
-            grid = self.grids[run["optimizer"]]
-            if run["rate"] == min(grid, key=grid.__getitem__):
-                groups.setdefault((run["optimizer"], run["steps"]), []).append(run)
-        self.full = {name: Curve(group) for (name, n), group in groups.items() if n == steps}
-        self.short = [Curve(group) for (_, n), group in groups.items() if n != steps]
-        self.target = self.full[BASELINE].loss[-1]
+        self.setting = saved["setting"]
+        heats: dict[tuple[str, int], list[Run]] = {}
+        for run in saved["runs"]:
+            heats.setdefault((run["optimizer"], run["steps"]), []).append(run)
+        outcomes = {heat: Outcome(runs) for heat, runs in heats.items()}
+        self.baseline = outcomes[BASELINE, self.setting["steps"]]
+        self.target = self.baseline.loss[-1]
+        self.outcomes = sorted(
+            outcomes.values(), key=lambda o: (-o.steps, np.nan_to_num(o.loss[-1], nan=math.inf))
+        )
 
     def tables(self) -> list[str]:
-        """In Markdown: the full runs, the short ones, and the search for the rates."""
-        ranked = sorted(self.full.values(), key=lambda curve: curve.loss[-1])
-        loss, reach = ["Final loss", f"Against {BASELINE}"], f"to {BASELINE}'s loss"
-        full = ["Optimizer", *loss, f"Steps {reach}", f"Seconds {reach}", "ms a step"]
+        """In Markdown: the losses and times, the best settings, and what each setting is worth."""
+        heat = ["Optimizer", "Steps"]
+        losses = ["Final loss", f"Against {BASELINE}"]
+        costs = ["Seconds", "Optimizer's share", "State, bytes a weight"]
+        settings = [*(f"`{key}`" for key in SHARED_SETTINGS), "Others"]
         return [
-            _table([*full, "State, bytes a weight"], map(self._full_row, ranked)),
-            _table(["Optimizer", "Steps", *loss, "Seconds"], map(self._short_row, self.short)),
-            _table(["Optimizer", "Peak rate: final loss"], map(self._grid_row, ranked)),
+            _table([*heat, *losses, *costs], map(self._result_row, self.outcomes)),
+            _table(
+                [*heat, "Best trial", *settings, "Nearest end"],
+                (self._settings_row(o) for o in self.outcomes if o.trials),
+            ),
+            _table([*heat, *settings], (self._probe_row(o) for o in self.outcomes if o.probes)),
         ]
 
-    def _loss_cells(self, curve: Curve) -> list[str]:
-        return [curve.show_final_loss(), f"{curve.loss[-1] / self.target - 1:+.1%}"]
+    def _heat_cells(self, outcome: Outcome) -> list[str]:
+        return [outcome.name, f"{outcome.steps} ({outcome.steps / self.baseline.steps:.0%})"]
 
-    def _full_row(self, curve: Curve) -> list[str]:
-        reached = curve.reaches(self.target)
+    def _result_row(self, outcome: Outcome) -> list[str]:
+        seconds = np.median([run["seconds"] for run in outcome.timings])
+        share = np.median([run["update_seconds"] / run["seconds"] for run in outcome.timings])
         return [
-            curve.name,
-            *self._loss_cells(curve),
-            *([f"{reached[0]:.0f}", f"{reached[1]:.1f}"] if reached else ["not reached"] * 2),
-            f"{1000 * curve.seconds[-1] / curve.steps[-1]:.1f}",
-            f"{curve.runs[0]['state_bytes'] / curve.runs[0]['weights']:.1f}",
+            *self._heat_cells(outcome),
+            f"{outcome.loss[-1]:.3f} ± {np.ptp(outcome.losses[:, -1]) / 2:.3f}",
+            f"{outcome.loss[-1] - self.target:+.3f}",
+            f"{seconds:.1f}",
+            f"{share:.0%}",
+            f"{outcome.seeds[0]['state_bytes'] / outcome.seeds[0]['weights']:.1f}",
         ]
 
-    def _short_row(self, curve: Curve) -> list[str]:
-        steps = f"{curve.steps[-1]} ({curve.steps[-1] / self.setting['steps']:.0%})"
-        return [curve.name, steps, *self._loss_cells(curve), f"{curve.seconds[-1]:.1f}"]
+    def _settings_row(self, outcome: Outcome) -> list[str]:
+        key, margin = min(outcome.margins().items(), key=lambda item: item[1])
+        return [
+            *self._heat_cells(outcome),
+            f"{outcome.best_trial_loss():.3f}",
+            *_setting_cells({key: f"{value:g}" for key, value in outcome.settings.items()}),
+            f"{margin:.0%} (`{key}`)",
+        ]
 
-    def _grid_row(self, curve: Curve) -> list[str]:
-        cells = (
-            f"**{rate:g}: {loss:.3f}**" if rate == curve.rate else f"{rate:g}: {loss:.3f}"
-            for rate, loss in sorted(self.grids[curve.name].items())
-        )
-        return [curve.name, ", ".join(cells)]
+    def _probe_row(self, outcome: Outcome) -> list[str]:
+        cells = {
+            key: " / ".join(f"{outcome.cost_of(key, end):+.3f}" for end in (span.low, span.high))
+            for key, span in outcome.ranges.items()
+        }
+        return [*self._heat_cells(outcome), *_setting_cells(cells)]
 
     def figure(self) -> Figure:
-        figure = Figure(figsize=(11, 4.6), layout="constrained")
-        by_step, by_second = figure.subplots(1, 2, sharey=True)
-        colors = {name: f"C{index}" for index, name in enumerate(self.full)}
-        for axes, x in ((by_step, "steps"), (by_second, "seconds")):
-            for name, curve in self.full.items():
-                axes.plot(getattr(curve, x), curve.loss, color=colors[name], label=name)
-            for curve in self.short:
-                axes.plot(getattr(curve, x)[-1], curve.loss[-1], "o", color=colors[curve.name])
-            axes.plot([], [], "o", color="gray", label="end of a shorter run")
-            axes.axhline(self.target, color="k", ls=":", lw=1, label=f"{BASELINE}'s final loss")
-            axes.grid(alpha=0.25)
-        best = np.nanmin([curve.loss[-1] for curve in self.full.values()])
-        by_step.set(xlabel="steps", ylabel="validation loss, nats a byte")
-        by_step.set(ylim=(0.97 * best, 1.5 * self.target))
-        by_second.set(xlabel=f"seconds of training on {self.setting['device']}")
-        figure.legend(
-            handles=by_step.get_legend_handles_labels()[0], loc="outside right upper", frameon=False
-        )
+        """The baseline, and the best of each shorter length."""
+        leaders = {outcome.steps: outcome for outcome in reversed(self.outcomes)}
+        leaders[self.baseline.steps] = self.baseline
+        figure = Figure(figsize=(8, 4.2), layout="constrained")
+        axes = figure.subplots()
+        styles = zip(("k", "#0072b2", "#d55e00", "#009e73"), "osD^")
+        for (color, marker), steps in zip(styles, sorted(leaders, reverse=True)):
+            outcome = leaders[steps]
+            label = f"{outcome.name}, {steps} steps: {outcome.loss[-1]:.3f}"
+            at_step = outcome.seeds[0]["at_step"]
+            axes.plot(
+                at_step, outcome.loss, color=color, marker=marker, markevery=[-1], label=label
+            )
+        axes.axhline(self.target, color="gray", ls=":", label=f"{BASELINE}'s final loss")
+        axes.set(xlabel="steps", ylabel="validation loss, nats a byte")
+        axes.set(xlim=(0, None), ylim=(0.95 * self.target, 1.45 * self.target))
+        axes.grid(alpha=0.25)
+        axes.legend(title="Each tuned for its own length", frameon=False)
         return figure
+
+
+def _setting_cells(cells: dict[str, str]) -> list[str]:
+    others = (f"`{key}` {cell}" for key, cell in cells.items() if key not in SHARED_SETTINGS)
+    return [*(cells[key] for key in SHARED_SETTINGS), ", ".join(others)]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

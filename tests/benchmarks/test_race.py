@@ -5,85 +5,145 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from matplotlib.image import imread
+
+import gin_configs
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import race
 import race_report
-from race_protocol import ENTRANTS, SIZES, Protocol, tune
+from race_protocol import ENTRANTS, FINAL_SHARE, HEATS, SIZES, Heat, Protocol
+from race_search import Range, search
 
 ROOT = Path(__file__).parents[2]
-TOY = Protocol(8, 1, 8, 8, steps=10, validate_every=5, validation_batches=1, rates=3, seeds=2)
+TOY = Protocol(
+    8, 1, 8, 8, 4, steps=10, validate_every=3, validation_batches=1, rounds=(3, 2), seeds=2
+)
+RANGES = {"rate": Range(0.001, 0.1), "momentum": Range(0.0, 0.99, is_decay=True)}
+TUNED = {name: entrant for name, entrant in ENTRANTS.items() if entrant.ranges}
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return race_report.Standings(ROOT / "benchmarks/results/race.json")
+
+
+def middle(ranges):
+    return {key: span.at(0.5) for key, span in ranges.items()}
 
 
 def test_a_toy_race_runs_resumes_and_is_reported(tmp_path, capsys, monkeypatch):
-    file, names = tmp_path / "race.json", ["AdamW", "Muon"]
+    file = tmp_path / "race.json"
+    heats = [Heat("AdamW", 1.0), Heat("BF16Adam", 1.0), Heat("AdamW", 0.5)]
     trainer = race.Trainer(TOY, Path(json.__file__).parent)
-    race.race(race.Results(file, trainer), names)
+    race.race(race.Results(file, trainer), heats)
     race_report.report(file, tmp_path / "race.png")
-    assert "| Muon | 7 (70%) |" in capsys.readouterr().out
+    assert "| AdamW | 4 (40%) |" in capsys.readouterr().out
     assert imread(tmp_path / "race.png").std() > 0
 
-    standings = race_report.Standings(file)
-    assert [len(grid) for grid in standings.grids.values()] == [3, 3]
-    assert [curve.steps[-1] for curve in standings.short] == [7, 5]
-    for curve in standings.full.values():
-        assert curve.loss[-1] < curve.loss[0]
-        assert curve.losses[0, -1] != curve.losses[1, -1]
+    outcomes = {(o.name, o.steps): o for o in race_report.Standings(file).outcomes}
+    assert {heat: len(o.trials) for heat, o in outcomes.items()} == {
+        ("AdamW", 10): 5,
+        ("BF16Adam", 10): 0,
+        ("AdamW", 5): 5,
+        ("AdamW", 4): 5,
+    }
+    assert outcomes["BF16Adam", 10].settings == outcomes["AdamW", 10].settings
+    for outcome in outcomes.values():
+        assert [run["seed"] for run in outcome.seeds] == [1, 2]
+        assert outcome.losses[0, -1] != outcome.losses[1, -1]
+        timing = outcome.timings[0]
+        assert timing["loss"] == outcome.seeds[0]["loss"]
+        assert timing["update_seconds"] <= timing["seconds"]
 
     finished = file.read_text()
-    race.race(race.Results(file, trainer), names)
+    race.race(race.Results(file, trainer), heats)
     assert (file.read_text(), capsys.readouterr().out) == (finished, "")
 
+    cut_short = race.Results(file, trainer)
+    del cut_short.runs[4:]
+    race.run_heat(cut_short, heats[0])
+    assert cut_short.runs == json.loads(finished)["runs"][:7]
+
     monkeypatch.setattr(trainer, "protocol", dataclasses.replace(TOY, steps=20))
+    before = file.read_text()
     with pytest.raises(ValueError, match="another protocol"):
         race.Results(file, trainer)
-    assert file.read_text() == finished
+    assert file.read_text() == before
 
 
-@pytest.mark.parametrize("entrant", ENTRANTS.values(), ids=ENTRANTS)
-def test_every_entrant_takes_a_step_at_the_rate_it_is_given(entrant):
-    opt = entrant.optimizer(0.125)
-    assert opt.learning_rates()[0].peak == 0.125
-    params = {"kernel": jax.ShapeDtypeStruct((64, 64), entrant.weights)}
-    state = jax.eval_shape(lambda p: opt.update(opt.init(p, num_steps=10), p), params)
-    assert state.params["kernel"].dtype == entrant.weights
+def test_chunks_give_the_whole_batch_gradient():
+    grad = jax.grad(lambda p, rows: jnp.tanh(rows @ p).mean())
+    params, batch = jnp.array([0.3, -0.2]), jnp.arange(24.0).reshape(12, 2) / 10
+    chunked = race.mean_over_chunks(grad, 3)
+    np.testing.assert_allclose(chunked(params, batch), grad(params, batch), rtol=1e-6)
 
 
-@pytest.mark.parametrize("best", [0.25, 0.5, 1.0, 2.0])
-def test_the_grid_grows_around_the_best_rate(best):
+@pytest.mark.parametrize("entrant", TUNED.values(), ids=TUNED)
+def test_every_searched_setting_reaches_the_optimizer(entrant):
+    settings = middle(entrant.ranges)
+    opt = entrant.optimizer(settings)
+    for key, span in entrant.ranges.items():
+        assert entrant.optimizer(settings | {key: span.low}) != opt
+        assert entrant.optimizer(settings | {key: span.high}) != opt
+    assert entrant.optimizer(settings, 0.25).learning_rates()[0].peak == settings["rate"] / 4
+
+
+@pytest.mark.parametrize("entrant", TUNED.values(), ids=TUNED)
+def test_ranges_are_as_wide_as_the_baselines(entrant):
+    def factor(span):
+        return (1 - span.low) / (1 - span.high) if span.is_decay else span.high / span.low
+
+    for key, span in ENTRANTS["AdamW"].ranges.items():
+        assert factor(entrant.ranges[key]) == pytest.approx(factor(span))
+
+
+@pytest.mark.parametrize("best", [(0.2, 0.7), (0.5, 0.5), (0.85, 0.3)])
+def test_the_search_closes_in_on_a_minimum_and_repeats(best):
     tried = []
 
-    def loss(rate):
-        tried.append(rate)
-        return math.log(rate / best) ** 2
+    def loss(settings):
+        tried.append([span.position(settings[key]) for key, span in RANGES.items()])
+        return math.dist(tried[-1], best)
 
-    assert tune(loss, 1.0, budget=5) == best
-    assert len(set(tried)) == 5
-    assert min(tried) < best < max(tried)
+    found = search(loss, RANGES, (8, 4, 4))
+    assert len(tried) == 16
+    assert 0 < np.min(tried) < np.max(tried) < 1
+    assert loss(found) < 0.125  # Half the last box.
+    assert search(loss, RANGES, (8, 4, 4)) == found
 
 
 def test_the_search_backs_away_from_rates_that_diverge():
-    assert tune(lambda rate: math.inf if rate > 0.3 else 1 / rate, 1.0, budget=5) == 0.25
+    found = search(lambda s: math.inf if s["rate"] > 0.01 else -s["rate"], RANGES, (8, 4, 4))
+    assert 0.005 < found["rate"] <= 0.01
 
 
-def test_the_time_to_a_loss_is_read_from_the_mean_curve():
-    run = {"optimizer": "", "rate": 1, "at_step": [10, 20, 30], "seconds": [1, 2, 4]}
-    curve = race_report.Curve([run | {"loss": [5, 4, 2]}, run | {"loss": [3, 2, 0]}])
-    assert curve.reaches(2.5) == (22.5, 2.5)
-    assert curve.reaches(1) == (30, 4)
-    assert curve.reaches(0.9) is None
-
-
-def test_the_manual_shows_the_saved_race():
-    standings = race_report.Standings(ROOT / "benchmarks/results/race.json")
-    page = (ROOT / "docs/race.md").read_text(encoding="utf-8")
-    assert [table for table in standings.tables() if table not in page] == []
+def test_the_saved_race_followed_the_protocol(saved):
     protocol = SIZES["small"]
-    assert dataclasses.asdict(protocol).items() <= standings.setting.items()
-    assert list(standings.full) == list(ENTRANTS)
-    for name, curve in standings.full.items():
-        grid = standings.grids[name]
-        assert (len(grid), len(curve.runs)) == (protocol.rates, protocol.seeds)
-        assert min(grid) < curve.rate < max(grid)
+    assert json.loads(json.dumps(dataclasses.asdict(protocol))).items() <= saved.setting.items()
+    *heats, final = saved.outcomes
+    assert {Heat(o.name, o.steps / protocol.steps) for o in heats} == set(HEATS)
+    assert final.steps == FINAL_SHARE * protocol.steps
+    for outcome in saved.outcomes:
+        assert [run["seed"] for run in outcome.seeds] == [1, 2, 3]
+        if not outcome.ranges:
+            assert outcome.settings == saved.baseline.settings
+            continue
+        losses = {str(run["settings"]): race_report.final_loss(run) for run in outcome.trials}
+        assert len(losses) == sum(protocol.rounds) >= 16
+        replayed = search(lambda s, seen=losses: seen[str(s)], outcome.ranges, protocol.rounds)
+        assert replayed == outcome.settings
+
+
+def test_the_manual_shows_the_saved_race(saved):
+    page = (ROOT / "docs/race.md").read_text(encoding="utf-8")
+    assert [table for table in saved.tables() if table not in page] == []
+
+
+def test_the_winners_gin_file_is_what_the_search_found(saved):
+    half = saved.baseline.steps // 2
+    winner = next(outcome for outcome in saved.outcomes if outcome.steps == half)
+    assert gin_configs.load("race_winner.gin") == ENTRANTS[winner.name].optimizer(winner.settings)
