@@ -82,7 +82,8 @@ class SOAP(UpdateRule):
             g, m = kronecker.multiply(g, basis), kronecker.multiply(m, basis)
             v = moving_average(v, g, b2, square=True).astype(v.dtype)
             if jax.tree.leaves(basis):
-                m = jnp.where(is_first, _without_noise(m), m)
+                share = 3 * jnp.finfo(m.dtype).eps ** 0.5
+                m = jnp.where(is_first, kronecker.without_noise(m, share), m)
             d = divide(m * m_gain, sqrt(v * v_gain) + self.epsilon)
             return kronecker.multiply(d, basis, transpose=True), v
 
@@ -108,9 +109,3 @@ class SOAP(UpdateRule):
     def _axes(self, shape: tuple[int, ...]) -> list[int]:
         long = [axis for axis, length in enumerate(shape) if length > 1]
         return [axis for axis in long if shape[axis] <= self.max_dim] if len(long) > 1 else []
-
-
-def _without_noise(m: jax.Array) -> jax.Array:
-    """In its own eigenbasis a gradient is mostly rounding errors, which Adam would make steps."""
-    noise = 3 * jnp.finfo(m.dtype).eps ** 0.5 * jnp.abs(m).max()
-    return jnp.where(jnp.abs(m) < noise, 0, m)

@@ -61,16 +61,14 @@ class SOAPMuon(Muon):
         def precondition(
             x: jax.Array, v: jax.Array, bases: Factors, is_first: jax.Array
         ) -> tuple[jax.Array, jax.Array]:
-            r = kronecker.multiply(x, bases)
+            r = kronecker.without_noise(kronecker.multiply(x, bases), 100 * jnp.finfo(x.dtype).eps)
             seen = jnp.where(is_first, 0, zero_if_overflowing(r))
             v = moving_average(v, seen, self.beta2, square=True).astype(v.dtype)
             y = kronecker.multiply(divide(r, sqrt(v)), bases, transpose=True)
             return jnp.where(v.any(), y, x), v
 
-        blocks, grad = (
-            matrices.in_blocks(self.block_size),
-            ctx.map_leaves(zero_if_overflowing, grad),
-        )
+        blocks = matrices.in_blocks(self.block_size)
+        grad = ctx.map_leaves(zero_if_overflowing, grad)
         statistics, is_first = kronecker.average_statistics(
             blocks, slots.statistics, grad, self.beta2
         )

@@ -105,6 +105,14 @@ def multiply(x: jax.Array, factors: Factors, transpose: bool = False) -> jax.Arr
     return x
 
 
+def without_noise(x: jax.Array, share: Any) -> jax.Array:
+    """Zeros for the entries below this share of the largest.
+
+    In its own eigenbasis a gradient is mostly rounding errors, which normalizing would make steps.
+    """
+    return jnp.where(jnp.abs(x) < share * jnp.abs(x).max(initial=0), 0, x)
+
+
 def eigenbases(statistics: Factors) -> Factors:
     return jax.tree.map(decompositions.eigenvectors, statistics)
 
