@@ -29,6 +29,7 @@ from optimizers import (
     Grafted,
     HiddenWeights,
     Hyperball,
+    Linear,
     Lion,
     Monitor,
     Muon,
@@ -111,6 +112,20 @@ EXPECTED = {
     "normuon.gin": WeightDecay(NorMuon(Cosine(0.02)), 0.01),
     "soap_muon.gin": WeightDecay(SOAPMuon(Cosine(0.02)), 0.01),
     "hyperball.gin": Hyperball(ScaleRate(Adam(Cosine(0.01)), [(HiddenWeights(), 1), (".*", 0.1)])),
+    "race_winner.gin": GlobalNormClip(
+        WeightDecay(
+            SOAPMuon(
+                Linear(0.059, warmup_fraction=0.051),
+                momentum=0.78,
+                consistent_rms=0.2,
+                fallback=Adam(Linear(0.022, warmup_fraction=0.051), 0.78, 0.934),
+                coefficients="polar_express",
+                beta2=0.934,
+            ),
+            0.27,
+            cautious=True,
+        )
+    ),
     "shampoo.gin": WeightDecay(Grafted(Adam(Cosine(1e-3)), Shampoo(), per_leaf=True), 0.1),
     "soap.gin": WeightDecay(SOAP(Cosine(3e-3)), 0.01),
     "schedule_free.gin": ScheduleFree(
