@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-oldest bench
+.PHONY: train test test-oldest bench accelerator
 
 train: $(VENV)/.examples
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -16,6 +16,12 @@ test: $(VENV)/.test
 
 bench: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/step.py $(ARGS)
+
+# What runs on the device. For a TPU, or an older driver: make accelerator BACKEND="'jax[tpu]'"
+BACKEND ?= $(if $(shell command -v nvidia-smi),'jax[cuda13]' torch,jax)
+accelerator: $(VENV)/.test
+	$(BIN)/python -m pip install -q $(BACKEND)
+	$(BIN)/python benchmarks/accelerator.py $(ARGS)
 
 # The tests, with exactly the lower bounds of setup.py installed.
 test-oldest:

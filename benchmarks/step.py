@@ -25,6 +25,8 @@ from learned_opt_base import Optimizer, Tree
 
 RATE, DECAY = 1e-3, 0.01
 ADAM = o.Adam(RATE)
+# The layers, the width and the vocabulary.
+SIZES = {"tiny": (1, 8, 16), "small": (6, 512, 16_384), "gpt2": (12, 768, 50_257)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,10 +211,12 @@ def compare(ours: float, theirs: float) -> str:
 
 
 def torch_stepper(params: Tree, grad: Tree, calls: int) -> Callable[[], None] | None:
-    if importlib.util.find_spec("torch") is None:
+    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
+    if device is None or importlib.util.find_spec("torch") is None:
         return None
     torch = importlib.import_module("torch")
-    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
     weights = [torch.tensor(np.array(p), device=device) for p in jax.tree.leaves(params)]
     for weight, g in zip(weights, jax.tree.leaves(grad)):
         weight.grad = torch.tensor(np.array(g), device=device)
@@ -226,8 +230,7 @@ def torch_stepper(params: Tree, grad: Tree, calls: int) -> Callable[[], None] | 
     return run
 
 
-def step_table(chosen: dict[str, Case], scale: int, rounds: int) -> None:
-    params, grad = (gpt_tree(seed, 6 * scale, vocabulary=16_384 * scale) for seed in (0, 1))
+def step_table(chosen: dict[str, Case], params: Tree, grad: Tree, rounds: int) -> None:
     size = tree_bytes(params)
     # An accelerator finishes one call in about the time it takes to wait for it.
     repeats = 1 if jax.default_backend() == "cpu" else 20
@@ -235,7 +238,7 @@ def step_table(chosen: dict[str, Case], scale: int, rounds: int) -> None:
     stream = stepper(add, jnp.ones(size // 4), jnp.ones(size // 4), repeats)
 
     print(f"{size / 4e6:.1f} million weights. Pairs are ours / optax.\n")
-    print("| Optimizer | ms a call | Ratio | Limit, ms | Temporaries, % | State, bytes a weight |")
+    print("| Optimizer | ms a call | Ratio | Bandwidth, % | Temporaries, % | State, bytes each |")
     print("|---|---|---|---|---|---|")
     for name, case in chosen.items():
         runs, temporaries, state_bytes = [stream], [], []
@@ -251,19 +254,20 @@ def step_table(chosen: dict[str, Case], scale: int, rounds: int) -> None:
             t / repeats for t in interleave(runs, rounds if case.passes else rounds // 4 + 1)
         )
         ours, theirs, *torch_ms = (1e3 * t / case.calls for t in seconds)
-        limit = "" if case.passes is None else figure(1e3 * three_passes * case.passes / 3)
+        least_ms = 1e3 * three_passes * (case.passes or 0) / 3
+        shares = [f"{100 * least_ms / ms:.0f}" for ms in (ours, theirs, *torch_ms)]
         print(
-            f"| {name} | {compare(ours, theirs)} | {limit} | "
+            f"| {name} | {compare(ours, theirs)} | {' / '.join(shares[:2]) if least_ms else ''} | "
             f"{' / '.join(temporaries)} | {' / '.join(state_bytes)} |",
             flush=True,
         )
         for fused_ms in torch_ms:
-            print(f"| AdamW, against torch's fused | {compare(ours, fused_ms)} | {limit} | | |")
+            cells = f"{compare(ours, fused_ms)} | {shares[0]} / {shares[2]}"
+            print(f"| AdamW, against torch's fused | {cells} | | |")
     print(f"\nBandwidth: {3 * size / three_passes / 1e9:.0f} GB/s.\n")
 
 
-def nesting_table(chosen: dict[str, Nesting], scale: int, rounds: int) -> None:
-    params, grad = (gpt_tree(seed, 6 * scale, vocabulary=16_384 * scale) for seed in (0, 1))
+def nesting_table(chosen: dict[str, Nesting], params: Tree, grad: Tree, rounds: int) -> None:
     repeats = 1 if jax.default_backend() == "cpu" else 20
 
     def prepare(nesting: Nesting, calls: int) -> tuple[Callable[[], None], float]:
@@ -321,6 +325,7 @@ def main() -> None:
     everything, nested = cases(), nestings()
     rows = [*everything, *nested, "overhead"]
     parser.add_argument("--only", nargs="+", choices=rows, help="rows to run")
+    parser.add_argument("--size", choices=SIZES, default="small", help="of the tree")
     parser.add_argument("--scale", type=int, default=1, help="multiplies layers and vocabulary")
     parser.add_argument("--rounds", type=int, default=41, help="timed rounds of each row")
     args = parser.parse_args()
@@ -332,10 +337,13 @@ def main() -> None:
         else device.device_kind
     )
     print(f"{hardware}, jax {jax.__version__}, optax {optax.__version__}\n")
+    layers, width, vocabulary = SIZES[args.size]
+    layers, vocabulary = layers * args.scale, vocabulary * args.scale
+    params, grad = (gpt_tree(seed, layers, width, vocabulary) for seed in (0, 1))
     if chosen := {name: case for name, case in everything.items() if name in (args.only or [name])}:
-        step_table(chosen, args.scale, args.rounds)
+        step_table(chosen, params, grad, args.rounds)
     if names := [name for name in nested if name in (args.only or [name])]:
-        nesting_table({name: nested[name] for name in names}, args.scale, args.rounds)
+        nesting_table({name: nested[name] for name in names}, params, grad, args.rounds)
     if "overhead" in (args.only or ["overhead"]):
         overhead_table(everything["Clipped AdamW"], args.rounds)
 

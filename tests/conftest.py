@@ -16,8 +16,11 @@ if jax.__version_info__ < (0, 11):
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
 
 jax.config.update("jax_num_cpu_devices", 8)
-# A GPU's default is TensorFloat-32, which no float32 reference would match.
-jax.config.update("jax_default_matmul_precision", "highest")
+# A GPU's default is TensorFloat-32, which no float32 reference would match. `make accelerator`
+# asks for that default.
+jax.config.update(
+    "jax_default_matmul_precision", os.environ.get("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -24,6 +24,12 @@ def nest(flat, problem):
     )
 
 
+def spacing_in_products():
+    """That of the numbers near 1 that a product keeps: 2**-10 at a GPU's default precision."""
+    x = jnp.tile(1 + 2.0 ** -jnp.arange(16), (16, 1))
+    return float(jnp.where(x @ jnp.eye(16) == x, x - 1, 1).min())
+
+
 @pytest.mark.parametrize("name", TRAJECTORIES)
 def test_trajectory(name):
     case, problem = TRAJECTORIES[name]
@@ -34,11 +40,14 @@ def test_trajectory(name):
         state = opt.update(state, nest(grad, case["problem"]))
         history[str(step)] = traverse_util.flatten_dict(opt.get_params(state), sep="/")
 
+    tolerance = case["tolerance"]
+    if isinstance(opt, optimizers.Muon) and (spacing := spacing_in_products()) >= 2**-10:
+        tolerance = 15 * spacing  # For each of its products.
     for step, params in case["params_after"].items():
         for path, want in params.items():
             moved = np.abs(np.subtract(want, problem["params"][path])).max()
             error = np.abs(np.asarray(history[step][path]) - want).max()
-            assert error <= case["tolerance"] * moved + 1e-6, (step, path)
+            assert error <= tolerance * moved + 1e-6, (step, path)
 
 
 @pytest.mark.parametrize("expression", SCHEDULES)

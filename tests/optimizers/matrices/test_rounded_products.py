@@ -30,6 +30,7 @@ def products_keep(bits):
     # Its own trace context, so that no cached trace crosses into or out of the patch.
     with (
         jax.default_matmul_precision(None),
+        jax.default_device(jax.devices("cpu")[0]),
         _BITS(bits),
         mock.patch.object(lax.dot_general_p, "bind", rounding),
     ):
@@ -77,17 +78,18 @@ def test_the_rounding_takes_hold_only_where_no_precision_is_named():
     assert jax.jit(lax.dot)(x, x) > 1
 
 
-@each_accelerator
+@pytest.mark.parametrize("bits", [7, 10, "this device"])
 @pytest.mark.parametrize("kind", ["rank 1", "falling"])
 @pytest.mark.parametrize("shape", [(768, 8), (256, 64), (3, 32), (256, 256)], ids=str)
-def test_muon_is_as_accurate_as_the_plain_iteration(shape, kind, bits):
+def test_muon_is_accurate(shape, kind, bits):
     g = gradient(shape, kind)
     exact = plain_iteration(g)
-    with products_keep(bits):
+    is_real = bits == "this device"
+    with jax.default_matmul_precision(None) if is_real else products_keep(bits):
         got = orthogonalized(g)
         polar = orthogonalized(g, coefficients="polar_express")
     assert max(np.linalg.norm(got, 2), np.linalg.norm(polar, 2)) < 1.25
-    assert error(got, exact) < error(plain_iteration(g, bits), exact) + 0.02
+    assert error(got, exact) < error(plain_iteration(g, 7 if is_real else bits), exact) + 0.02
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e12, 1e30])
