@@ -43,5 +43,5 @@ def test_a_part_that_ends_badly_keeps_what_it_printed(then, seconds, verdict):
 
 def test_the_full_plan_names_what_exists():
     plan = accelerator.PLANS["gpt2"]
-    assert all((accelerator.ROOT / "tests" / name).exists() for name in plan.tests)
+    assert all((accelerator.ROOT / "tests" / name.split("::")[0]).exists() for name in plan.tests)
     assert set(plan.rows) <= {*step.cases(), *step.nestings()}

@@ -42,7 +42,7 @@ def test_trajectory(name):
 
     tolerance = case["tolerance"]
     if isinstance(opt, optimizers.Muon) and (spacing := spacing_in_products()) >= 2**-10:
-        tolerance = 15 * spacing  # For each of its products.
+        tolerance = 30 * spacing  # For both inputs of each of its 15 products.
     for step, params in case["params_after"].items():
         for path, want in params.items():
             moved = np.abs(np.subtract(want, problem["params"][path])).max()
