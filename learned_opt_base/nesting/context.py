@@ -289,9 +289,10 @@ class SlotContext(Context):
     _starts: list[dict[str, jax.Array]]
     _previous: Callable[[str], Any]
     _scalings: Scalings
+    _is_gated: bool
 
     def scale_grad(self, grad: Tree, factor: Any) -> Tree:
-        return self._scalings.scale(grad, factor)
+        return self._scalings.scale(grad, factor, self._is_gated)
 
     def unshared(self, grad: Tree) -> Tree:
         return self._scalings.again(grad)

@@ -180,6 +180,7 @@ class Node:
             _starts=self.starts,
             _previous=self._before,
             _scalings=self._scalings,
+            _is_gated=self.is_gated,
         )
         return storage, ctx
 

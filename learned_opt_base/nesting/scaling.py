@@ -22,16 +22,19 @@ class Scalings:
         self._origins: dict[int, tuple[jax.Array, jax.Array, Any]] = {}
         self._uses = itertools.count(1)
 
-    def scale(self, grad: Tree, factor: Any) -> Tree:
-        if not is_compiling():
-            return scale(grad, factor)
-        leaves, treedef = jax.tree.flatten(grad)
-        return jax.tree.unflatten(treedef, self._multiply([(x, factor) for x in leaves]))
+    def scale(self, grad: Tree, factor: Any, is_gated: bool) -> Tree:
+        """A gate reduces the product as it is. Other readers do not, so it can compile faster."""
+        pairs = [(x, factor) for x in jax.tree.leaves(grad)]
+        if is_gated and is_compiling():
+            return jax.tree.unflatten(jax.tree.structure(grad), self._multiply(pairs))
+        scaled = scale(grad, factor)
+        self._remember(jax.tree.leaves(scaled), pairs)
+        return scaled
 
     def again(self, grad: Tree) -> Tree:
         """The same values, with each scaled leaf multiplied out anew."""
         known = [id(x) for x in jax.tree.leaves(grad) if id(x) in self._origins]
-        if not known:
+        if not known or not is_compiling():
             return grad
         anew = dict(zip(known, self._multiply([self._origins[key][1:] for key in known])))
         return jax.tree.map(lambda x: anew.get(id(x), x), grad)
@@ -41,8 +44,11 @@ class Scalings:
         # factor is multiplied by a hidden 1, from a vector whose length differs for each reader.
         ones = jax.lax.optimization_barrier([np.ones(next(self._uses), np.float32)] * len(pairs))
         products = [_times(*pair, one) for pair, one in zip(pairs, ones)]
-        self._origins |= {id(product): (product, *pair) for product, pair in zip(products, pairs)}
+        self._remember(products, pairs)
         return products
+
+    def _remember(self, products: list[jax.Array], pairs: list[tuple[jax.Array, Any]]) -> None:
+        self._origins |= {id(product): (product, *pair) for product, pair in zip(products, pairs)}
 
 
 @jax.jit  # So that it is traced once for each shape.
