@@ -25,6 +25,7 @@ TESTS = [
     "equinox>=0.13.2",
     "hypothesis",
     "import-linter",
+    "jax!=0.12.2",  # flax 0.12.12 cannot import nnx with it.
     "ml-collections>=1.1",
     "mypy~=2.5",
     "pytest",

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import jax
-from flax import nnx
 
 from learned_opt_base import arguments
 from learned_opt_base.objects.component import Component, builtin
 from learned_opt_base.objects.pytree import Pytree, walk
-from learned_opt_base.trees.paths import VariablePath, some_paths
+from learned_opt_base.trees.paths import VariablePath, is_nnx_variable, some_paths
 
 
 def _expression(value: Any) -> str:
@@ -28,8 +27,8 @@ def _expression(value: Any) -> str:
 
 def _is_nnx_filter(value: Any) -> bool:
     if isinstance(value, type):
-        return issubclass(value, nnx.Variable)
-    return type(value).__module__ == nnx.filterlib.__name__
+        return is_nnx_variable(value)
+    return type(value).__module__ == "flax.nnx.filterlib"
 
 
 def _selector(value: Any) -> Any:
@@ -118,6 +117,8 @@ class OptionalPattern(Component):
 
 def matches(selector: AnySelector, path: str, leaf: jax.ShapeDtypeStruct | None) -> bool:
     if not isinstance(selector, str) and _is_nnx_filter(selector):
+        from flax import nnx
+
         keys = tuple(int(key) if key.isdecimal() else key for key in path.split("/"))
         variable = path.box.unflatten([leaf]) if isinstance(path, VariablePath) else leaf
         return nnx.filterlib.to_predicate(selector)(keys, variable)
@@ -133,6 +134,10 @@ def expression_of(selector: AnySelector) -> str | None:
 
 
 def _reads_variables(selector: Any) -> bool:
+    if not _is_nnx_filter(selector):
+        return False
+    from flax import nnx
+
     if isinstance(selector, nnx.Not):
         return _reads_variables(selector.predicate)
     if isinstance(selector, nnx.Any | nnx.All):

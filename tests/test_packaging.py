@@ -57,6 +57,21 @@ assert gin.get_configurable("optimizers.WeightDecay")() == gin_configs.load("ada
     assert result.returncode == 0, result.stderr
 
 
+def test_the_library_works_where_nnx_cannot_be_imported(site, tmp_path):
+    program = """
+import sys
+sys.modules["flax.nnx"] = None
+import gin_configs, jax.numpy as jnp, learned_opt_base, optimizers as o
+opt = o.Freeze(o.SGDM(0.5), "a")
+params = {"a": jnp.ones(2), "b": jnp.ones(2)}
+learned_opt_base.describe(opt, params)
+moved = opt.update(opt.init(params), params).params
+assert (moved["a"][0], moved["b"][0]) == (1, 0.5)
+"""
+    result = python("-c", program, cwd=tmp_path, site=site)
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_type_checker_sees_the_arguments(site, tmp_path):
     (tmp_path / "user.py").write_text(
         "from optimizers import Adam, Cosine, WeightDecay\n"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from flax import nnx
 from flax.core import meta
 
 from learned_opt_base.trees.owners import SlotAxes, is_in_place
+from learned_opt_base.trees.paths import is_nnx_variable
 
 
 def box_like(box: Any, slot: Any, shape: tuple[int, ...], axes: SlotAxes) -> Any:
@@ -25,7 +25,7 @@ def box_like(box: Any, slot: Any, shape: tuple[int, ...], axes: SlotAxes) -> Any
 
     if isinstance(boxed, meta.Partitioned):
         return boxed.replace(names=along(boxed.names))
-    if not isinstance(boxed, nnx.Variable):
+    if not is_nnx_variable(boxed.__class__):
         return slot
     for key in ("out_sharding", "optimizer_sharding"):
         if names := boxed.get_metadata().get(key):

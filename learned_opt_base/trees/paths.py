@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import jax
-from flax import nnx
 from flax.core import meta
 
 from learned_opt_base.objects.pytree import Tree
@@ -27,9 +27,16 @@ class VariablePath(str):
     box: Any
 
 
+def is_nnx_variable(cls: type) -> bool:
+    # Whoever has one has imported nnx. We do not: it uses jax's private names, and a new jax can
+    # break its import, which would take the library from those who never use it.
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and issubclass(cls, nnx.Variable)
+
+
 @functools.cache  # Asked of every leaf, and slow to ask of an abstract class.
 def _is_box_class(cls: type) -> bool:
-    return issubclass(cls, meta.AxisMetadata | nnx.Variable)
+    return issubclass(cls, meta.AxisMetadata) or is_nnx_variable(cls)
 
 
 def is_box(node: Any) -> bool:
@@ -84,7 +91,7 @@ class Layout:
         for node in jax.tree.leaves(params, is_leaf=is_box):
             box: Any = jax.tree.structure(node) if is_box(node) else None
             count = 1 if box is None else box.num_leaves
-            if isinstance(node, nnx.Variable) and count == 1:
+            if box is not None and count == 1 and is_nnx_variable(node.__class__):
                 path = self.paths[len(self.boxes)] = VariablePath(self.paths[len(self.boxes)])
                 path.box = box
             self.boxes += [box if count == 1 else None] * count
