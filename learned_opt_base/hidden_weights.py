@@ -13,10 +13,18 @@ def _has_word(*words: str) -> re.Pattern[str]:
 
 # Each pattern must match a whole key, in snake case and without its index.
 _ARRAY = re.compile(r"weight|kernel|w")
-_CONTAINER = re.compile(r"params|model|module|base_model|_orig_mod|value|raw_value")
+_CONTAINER = re.compile(
+    r"params|module|(base_|language_)?model|_orig_mod|(raw_)?value"
+    r"|transformer|decoder|cls|predictions"
+)
 _EMBEDDING = re.compile(r".*embed.*|(.*_)?(embs?|wte|wpe)(_.*)?")
-_TABLE = re.compile(r"shared|(.*_)?(tok|tokens?|cls|pos|positions?|pe)|pos(ition(al)?)?_enc.*")
-_HEAD = re.compile(r"(?!multi_)(.*_)?(head|classifier|readout)|(.*_)?logits?(_.*)?|qa_outputs")
+_TABLE = re.compile(
+    r"shared|(.*_)?(tok|tokens?|cls|pos|positions?|pe)|pos(ition(al)?)?_enc.*|rel_pos.*"
+)
+_HEAD = re.compile(
+    r"(?!multi_)(.*_)?(head|classifier|readout)|(.*_)?logits?(_.*)?"
+    r"|qa_outputs|lm_heads|vocab_projector"
+)
 _LAST_LAYER = re.compile(r"fc|score|decoder|proj_out|output(_layer|_proj.*)?|final_(dense|linear)")
 _ATTENTION_INPUT = re.compile(r"(w_?)?[qkv]v?(_proj)?|query|key|value")
 _ROUTER = _has_word("router", "gating_network")
@@ -56,7 +64,11 @@ def _is_hidden(path: str, shape: tuple[int, ...]) -> bool:
         or (array != "kernel" and (_TABLE.fullmatch(name) or _ELEMENTWISE.fullmatch(name)))
         or _SHORT_BIAS.fullmatch(array)
         # The gate of an MLP widens, and the one that picks experts narrows.
-        or (name == "gate" and outputs < inputs and not is_in_expert)
+        or (
+            (name == "gate" or (parent, name) == ("gate", "wg"))
+            and outputs < inputs
+            and not is_in_expert
+        )
         or (len(shape) > 2 and (inputs == 1 or _DEPTHWISE.fullmatch(name)))
     )
 

@@ -42,6 +42,8 @@ class CheckpointManager:
     ):
         if keep is not None and _whole_number("keep", keep) < 1:
             raise ValueError(f"keep must be at least 1, or None to keep every step, not {keep}.")
+        if not isinstance(background, bool):
+            raise TypeError(f"background must be True or False, not {background!r}.")
         self._directory, self._keep, self._background = locate(directory), keep, background
         if find_manifest(self._directory) is not None:
             raise FileExistsError(
@@ -188,10 +190,10 @@ class CheckpointManager:
 
 
 def _whole_number(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.") from None
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
 
 
 def _listed(steps: list[int]) -> str:

@@ -8,7 +8,7 @@ import jax
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.context import Context
 from learned_opt_base.nesting.hooks import hook, overrides
-from learned_opt_base.nesting.outermost import advance, start, unfold_state
+from learned_opt_base.nesting.outermost import advance, start, suspecting_origin, unfold_state
 from learned_opt_base.nesting.protocol import Nestable, Node
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.state import OptState
@@ -61,8 +61,9 @@ class Composable(Nestable):
         """A state whose next update starts from `params`, in the dtypes of the old ones."""
         if _is_taken_out(params) or _is_taken_out(state.params):
             return state.replace(params=params)
-        root = unfold_state(self, state)
-        slots = root.fold(lambda node: node.opt._before_set_params(node))
+        with suspecting_origin(self, state):
+            root = unfold_state(self, state)
+            slots = root.fold(lambda node: node.opt._before_set_params(node))
         try:
             params = tree_checks.replacement(state.params, params, "new parameter", state.iteration)
         except ValueError as error:
@@ -77,22 +78,25 @@ class Composable(Nestable):
         """The parameters to evaluate: their average, in float32, where one is kept."""
         if _is_taken_out(state.params) and state.slots is not None:
             raise _no_params("eval_params")
-        root = unfold_state(self, state)
-        layout = root.layout
-        leaves = layout.flatten(layout.merge(root.opt._average(root), layout.whole))
+        with suspecting_origin(self, state):
+            root = unfold_state(self, state)
+            layout = root.layout
+            leaves = layout.flatten(layout.merge(root.opt._average(root), layout.whole))
         return layout.rebox(as_complex(layout, leaves))
 
     def eval_state(self, state: OptState) -> Tree:
         """The model's state to evaluate with: its average where one is kept."""
-        root = unfold_state(self, state)
-        average = root.opt._averaged_state(root)
+        with suspecting_origin(self, state):
+            root = unfold_state(self, state)
+            average = root.opt._averaged_state(root)
         return self.get_state(state) if average is None else average
 
     @hook
     def metrics(self, state: OptState) -> dict[str, jax.Array]:
         """`step`, the `learning_rate` of the next step, and what the wrappers report."""
         try:
-            metrics = unfold_state(self, state).plain_metrics()
+            with suspecting_origin(self, state):
+                metrics = unfold_state(self, state).plain_metrics()
         except ValueError as error:  # Only a hook that maps over the leaves needs them.
             if _is_taken_out(state.params):
                 raise _no_params("metrics") from error

@@ -198,7 +198,7 @@ class Context:
 
     def inner_metrics(self) -> dict[str, jax.Array]:
         """In `admit`: the `metrics` of `opt`, before this call."""
-        raise AttributeError("ctx.inner_metrics exists only in Gate.admit")
+        raise AttributeError("ctx.inner_metrics exists only in a Gate's hooks that get slots")
 
     def inner_step(self, grad: Tree) -> Tree:
         """In `admit`: the step that `opt` would take on `grad`, or zeros. It changes no slot."""

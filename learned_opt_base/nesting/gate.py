@@ -15,6 +15,7 @@ from learned_opt_base.nesting.tree_checks import with_slots
 from learned_opt_base.nesting.wrapper import Wrapper
 from learned_opt_base.numerics import branch
 from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.precision.storage import SlotStorage
 from learned_opt_base.state import GateSlots, counted
 
 
@@ -33,7 +34,7 @@ class Admission(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _AdmitContext(SlotContext):
+class _GateContext(SlotContext):
     _inner: Node
 
     def inner_metrics(self) -> dict[str, jax.Array]:
@@ -91,6 +92,10 @@ class Gate(Wrapper):
     def _is_gate(self) -> bool:
         return True
 
+    def _open(self, node: Node) -> tuple[SlotStorage, Context]:
+        storage, ctx = node.open()
+        return storage, _GateContext.of(ctx, _inner=node.parts[0])
+
     def _inner_node(
         self, own: Tree, params: Tree, ctx: Context, inner_ctx: Context, slots: Tree
     ) -> Node:
@@ -108,7 +113,6 @@ class Gate(Wrapper):
         self, node: Node, own: Tree, grad: Tree, ctx: Context, leave: Callable[..., R]
     ) -> R:
         inner, promoted = node.parts[0], grad if self.takes_raw_grad else ctx._promote(grad)
-        ctx = _AdmitContext.of(ctx, _inner=inner)
         result = self.admit(own, promoted, ctx._promote(node.params), ctx)
         admission, new = with_slots(result, self, "admit")
         # A float32 copy of a half-precision gradient would be built in full to enter the branch.

@@ -1,6 +1,8 @@
 """What only the outermost optimizer does: check the trees, hide leaves, subtract the step."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -171,13 +173,10 @@ def _move(
     opt: Nestable, state: OptState, grad: Tree, key: Any, kwargs: dict[str, Any], as_updates: bool
 ) -> tuple[list[Any], list[Any], jax.Array | None]:
     old_slots = jax.tree.leaves(state.slots)
-    try:
+    with suspecting_origin(opt, state, key, kwargs):
         root = unfold_state(opt, state, key, kwargs)
         moved, slots, spoiled = _subtract_step(root, grad, as_updates)
         pairs = list(zip(slots, old_slots, strict=True))
-    except (AttributeError, TypeError, ValueError):
-        check_origin(opt, state, key, kwargs)
-        raise
     return (
         [
             new if new is None else sharding.keep_sharding(new, p)
@@ -234,6 +233,19 @@ def _encoded_last(slots: Tree, moved: list[Any]) -> Tree:
     treedef: Any
     leaves, treedef = jax.tree.flatten(slots, is_encoded)
     return treedef.unflatten(jax.tree.map(wait, x) if is_encoded(x) else x for x in leaves)
+
+
+@contextlib.contextmanager
+def suspecting_origin(
+    opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None
+) -> Iterator[None]:
+    """If the block fails on the state of another optimizer, the error says so."""
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError):
+        if isinstance(state, OptState) and jax.tree.leaves(state.params):
+            check_origin(opt, state, key, kwargs)
+        raise
 
 
 def check_origin(opt: Nestable, state: OptState, key: Any = None, kwargs: Any = None) -> None:

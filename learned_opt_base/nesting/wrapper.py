@@ -1,7 +1,7 @@
 """Optimizers that contain one other, and change what goes into it or comes out."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from learned_opt_base.nesting.hooks import hook, overrides
 from learned_opt_base.nesting.protocol import Node, Outcome, R
 from learned_opt_base.objects.pytree import Tree
 from learned_opt_base.optimizer import Contained
+from learned_opt_base.precision.storage import SlotStorage
 from learned_opt_base.schedule import AnyRate
 from learned_opt_base.state import WrapperSlots
 from learned_opt_base.trees.paths import quote_path
@@ -80,6 +81,11 @@ class Wrapper(Remembering):
         """The slots to keep when `set_params` is about to replace `params`."""
         return slots
 
+    @hook
+    def after_carry_over(self, slots: Tree, old: Self, old_ctx: Context, ctx: Context) -> Tree:
+        """The slots that `carry_over` took from `old`, corrected if their meaning has changed."""
+        return slots
+
     def learning_rates(self) -> list[AnyRate | None]:
         return composable(self.opt).learning_rates()
 
@@ -124,7 +130,7 @@ class Wrapper(Remembering):
         return treatments
 
     def _step(self, node: Node, grad: Tree, then: Callable[[Outcome], R]) -> R:
-        storage, ctx = node.open()
+        storage, ctx = self._open(node)
         grad, own = self._change_grad(storage.load(), grad, node.params, ctx)
 
         def leave(outcome: Outcome, seen: Tree, own: Tree) -> R:
@@ -205,6 +211,14 @@ class Wrapper(Remembering):
             if (average := self.averaged_state(storage.load(), ctx)) is not None:
                 return average
         return super()._averaged_state(node)
+
+    def _after_carry_over(self, node: Node, old: Node) -> Tree:
+        (storage, ctx), (_, old_ctx) = self._open(node), self._open(old)
+        old_opt: Any = old.opt
+        return storage.store(self.after_carry_over(storage.load(), old_opt, old_ctx, ctx))
+
+    def _open(self, node: Node) -> tuple[SlotStorage, Context]:
+        return node.open()
 
     def _before_set_params(self, node: Node) -> Tree:
         if not overrides(self, "before_set_params"):

@@ -27,7 +27,7 @@ def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformat
 
     Its state is an `OptState` without parameters. Unless `opt` has its own `update`,
     `opt.metrics(state)` works on it, and so does `opt.eval_params(opt.set_params(state, params))`.
-    Its `update` needs `params`, and hands extra keywords on. The updates of half-precision
+    Its `update` needs `params`. It and `init` hand extra keywords on. The updates of half-precision
     parameters are float32, so that `optax.apply_updates` lands exactly on the rounded value.
 
     Args:
@@ -36,7 +36,7 @@ def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformat
     """
     inner = composable(OPTIMIZER.apply("to_optax", "opt", opt))
 
-    def init(params: Tree) -> OptState:
+    def init(params: Tree, **kwargs: Any) -> OptState:
         params = _as_arrays(params)
         layout = Layout(params)
         if keys := [path for path, leaf in zip(layout.paths, layout.params) if is_key(leaf)]:
@@ -44,7 +44,7 @@ def to_optax(opt: Optimizer, num_steps: Any = None) -> optax.GradientTransformat
                 f"to_optax: optax cannot add an update to the random key at {some_paths(keys)}. "
                 "Keep it out of the parameters"
             )
-        return start(inner, params, None, num_steps, None, {}).replace(params=None)
+        return start(inner, params, None, num_steps, None, kwargs).replace(params=None)
 
     def update(updates: Tree, state: OptState, params: Tree = None, **kwargs: Any) -> Any:
         if params is None:

@@ -1,7 +1,7 @@
 import difflib
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from flax import struct
 from learned_opt_base import Admission, Context, Gate, Tree, zero_moments
 from learned_opt_base.arguments import NON_NEGATIVE, PositiveCount
 from learned_opt_base.extend import builtin
-from learned_opt_base.numerics import divide
+from learned_opt_base.numerics import divide, scale
 
 
 class AccumulateSlots(struct.PyTreeNode):
@@ -44,10 +44,11 @@ class Accumulate(Gate):
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
         self.refuse_examples(treatments, ctx)
         left_over = isinstance(ctx.num_steps, int) and ctx.num_steps % self.every
-        if left_over and "flush" not in ctx.kwargs:
+        if left_over and ctx.kwargs.get("flush", False) is False:
             ctx.warn(
                 f"Accumulate has {left_over} of {ctx.num_steps} calls left over, which would take "
-                "no step. Pass flush=True to the last update, and to init to say that you will"
+                "no step. Pass flush=True to the last update, and to init to say that you will. "
+                f"Or make num_steps a multiple of {self.every}"
             )
         return treatments
 
@@ -84,6 +85,16 @@ class Accumulate(Gate):
 
     def init_slots(self, params: Tree, ctx: Context) -> AccumulateSlots:
         return AccumulateSlots(jnp.zeros((), jnp.int32), jnp.zeros((), float), zero_moments(params))
+
+    def after_carry_over(
+        self, slots: AccumulateSlots, old: Self, old_ctx: Context, ctx: Context
+    ) -> AccumulateSlots:
+        # The mean still holds the scale of a LossScale inside, which may have come or gone.
+        was, now = (c.inner_metrics().get("loss_scale") for c in (old_ctx, ctx))
+        if was is None and now is None:
+            return slots
+        factor = (1 if now is None else now) / (1 if was is None else was)
+        return slots.replace(mean=scale(slots.mean, factor))
 
     def admit(
         self, slots: AccumulateSlots, grad: Tree, params: Tree, ctx: Context

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from learned_opt_base import Context, HiddenWeights, Rate, Selector, Tree, Wrapper
 from learned_opt_base.extend import builtin, misfit, unbound
 from learned_opt_base.numerics import divide, norm
+from optimizers.matrices.doubts import warn_of_stacks
 from optimizers.wrappers.schedule_free import warn_if_schedule_free_inside
 
 
@@ -35,10 +36,13 @@ class Hyperball(Wrapper):
             )
 
     def annotate(self, treatments: Tree, params: Tree, ctx: Context) -> Tree:
+        selected = ctx.select(self.mask, params)
+        kept = ctx.map_whole(lambda p, keep: p if keep else None, params, selected)
+        warn_of_stacks("Hyperball", kept, ctx)
         return ctx.map_whole(
             lambda t, keep: t.replace(optimizer=f"{t.optimizer} in Hyperball") if keep else t,
             treatments,
-            ctx.select(self.mask, params),
+            selected,
         )
 
     def transform_step(

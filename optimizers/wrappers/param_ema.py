@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,15 @@ class ParamEMA(Wrapper):
 
     def before_set_params(self, slots: ParamEMASlots, params: Tree, ctx: Context) -> ParamEMASlots:
         return self._catch_up(slots, params, ctx)
+
+    def after_carry_over(self, slots: Any, old: Self, old_ctx: Context, ctx: Context) -> Any:
+        if old.debias or not self.debias:
+            return slots
+        # What was averaged without `debias` counts in full.
+        slots = slots.replace(weight=jax.tree.map(jnp.ones_like, slots.weight))
+        if old.average_state and self.average_state:
+            return slots.replace(state_weight=jnp.ones_like(slots.state_weight))
+        return slots
 
     def averaged_params(self, slots: ParamEMASlots, params: Tree, ctx: Context) -> Tree:
         return self._catch_up(slots, params, ctx).average

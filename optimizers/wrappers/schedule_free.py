@@ -1,4 +1,5 @@
 import warnings
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ from flax import struct
 from learned_opt_base import Context, Optimizer, Rate, Tree, Wrapper, zero_moments
 from learned_opt_base.arguments import Fraction
 from learned_opt_base.extend import builtin, walk
-from learned_opt_base.numerics import divide
+from learned_opt_base.numerics import divide, scale
 
 
 class ScheduleFreeSlots(struct.PyTreeNode):
@@ -51,6 +52,8 @@ class ScheduleFree(Wrapper):
             self._move, step, ctx.rates, slots.gap, slots.max_rate, slots.weight_sum
         )
         step, *new = ctx.unzip(results, 4)
+        if (before := ctx.previous_setting("beta")) is not self.beta:  # A schedule slides `p`.
+            step = ctx.map_leaves(lambda s, gap: s + (self.beta - before) * gap, step, slots.gap)
         return step, ScheduleFreeSlots(*new)
 
     def _move(
@@ -66,7 +69,16 @@ class ScheduleFree(Wrapper):
         return (1 - self.beta) * step - self.beta * x_move, gap, max_rate, total + weight
 
     def averaged_params(self, slots: ScheduleFreeSlots, params: Tree, ctx: Context) -> Tree:
-        return ctx.map_leaves(lambda p, gap: p - (1 - self.beta) * gap, params, slots.gap)
+        beta = ctx.previous_setting("beta")
+        return ctx.map_leaves(lambda p, gap: p - (1 - beta) * gap, params, slots.gap)
+
+    def after_carry_over(
+        self, slots: ScheduleFreeSlots, old: Self, old_ctx: Context, ctx: Context
+    ) -> ScheduleFreeSlots:
+        # Under another `beta`, `p` and `x` stay where they are, and `z` gives way.
+        was, now = (1 - c.previous_setting("beta") for c in (old_ctx, ctx))
+        factor = jnp.where(was == now, 1.0, divide(was, now))
+        return slots.replace(gap=scale(slots.gap, factor))
 
 
 def warn_if_schedule_free_inside(outer: Optimizer) -> None:

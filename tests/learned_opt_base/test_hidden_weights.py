@@ -65,3 +65,21 @@ def test_exclude_leaves_out_more():
 def test_an_exclusion_that_matches_nothing_is_named():
     with pytest.raises(ValueError, match="polcy"):
         selected(models.specs({"policy/kernel": (4, 2)}), exclude="polcy/.*")
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "cls.predictions.decoder",
+        "vocab_projector",
+        "transformer.output_layer",
+        "decoder.output_projection",
+        "language_model.output",
+        "lm_heads.0",
+        "blocks.0.attn.rel_pos_h",
+        "layers.0.mlp.gate.wg",
+    ],
+)
+def test_heads_tables_and_routers_under_rarer_names(module):
+    hidden = "decoder.layers.0.attention.output.weight"
+    assert selected(models.specs({f"{module}.weight": (8, 64), hidden: (64, 64)})) == {hidden}

@@ -1,22 +1,27 @@
 """`carry_over`: a state for another optimizer, or for other parameters, that goes on from this."""
 
+import math
 import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.adapter import call_with_known, composable
-from learned_opt_base.nesting.outermost import check_origin, start
-from learned_opt_base.objects.pytree import Tree
+from learned_opt_base.nesting.gate import Gate
+from learned_opt_base.nesting.hooks import overrides
+from learned_opt_base.nesting.outermost import NUM_STEPS, check_origin, start
+from learned_opt_base.nesting.protocol import Node
+from learned_opt_base.nesting.wrapper import Wrapper
+from learned_opt_base.objects.pytree import Tree, walk
 from learned_opt_base.optimizer import OPTIMIZER, Optimizer
-from learned_opt_base.state import CarriedState, OptState
-from learned_opt_base.tools.changing.clocks import open_state
+from learned_opt_base.state import MOST_CALLS, CarriedState, OptState
+from learned_opt_base.tools.changing.clocks import open_state, places
 from learned_opt_base.tools.changing.lineage import Lineage
 from learned_opt_base.tools.changing.transfer import Transfer
 from learned_opt_base.trees import sharding
 from learned_opt_base.trees.memory import in_place_of
-from learned_opt_base.trees.paths import unbox
 
 
 def carry_over(
@@ -31,8 +36,8 @@ def carry_over(
     A leaf keeps its slots where its path and the kind of rule or wrapper are the same, however the
     nesting around them changed. They are converted if `moment_dtype` did, and a leaf that grew
     keeps them for its leading part. Every other slot starts as `init` would start it. Schedules go
-    on, but a leaf that begins to train gets a new optimizer's bias correction. It warns of what a
-    rule remembered and cannot keep.
+    on, but a leaf that begins to train gets a new optimizer's bias correction. It warns of the
+    slots that it cannot keep.
 
     Args:
         old_opt: The optimizer that `state` is of.
@@ -47,8 +52,10 @@ def carry_over(
     is_bare = state.params is None
     if is_bare and params is None and jax.tree.leaves(state.slots):
         raise ValueError("This state holds no parameters: call carry_over(..., params=params)")
-    total = state.num_steps if num_steps is None else num_steps
-    fresh = _fresh_state(new_opt, state.params if params is None else params, state, total)
+    total = old.ctx.num_steps if num_steps is None else num_steps
+    total = NUM_STEPS.apply("carry_over", "num_steps", total)
+    length = None if total is None else _equivalent_length(old, new_opt, total)
+    fresh = _fresh_state(new_opt, state.params if params is None else params, state, length)
     if is_bare:
         old = open_state("carry_over", old_opt, state.replace(params=fresh.params))
     else:
@@ -59,15 +66,14 @@ def carry_over(
     new = open_state("carry_over", new_opt, fresh)
     lineage = Lineage(old, new)
     calls = lineage.set_clocks()
-    if num_steps is None and total is not None and calls.steps is not old.ctx.iteration:
-        # With its gates gone, the count of calls is that of the real steps.
-        left = calls.node.ctx.num_steps - calls.steps
-        fresh = fresh.replace(num_steps=calls.steps + left * calls.calls_per_step)
+    if total is not None:
+        if calls.calls_per_step > 1:  # With its gates gone, each call so far was a real step.
+            total = calls.steps + jnp.maximum(total - old.ctx.iteration, 0)
+        fresh = fresh.replace(num_steps=jnp.array(total, jnp.int32))
     transfer = Transfer(lineage, is_moved=params is not None, knows_shapes=not is_bare)
     slots = in_place_of(fresh.slots, new.fold(transfer.slots_for))
-    result = fresh.replace(
-        params=None if is_bare else fresh.params, iteration=calls.steps, slots=slots
-    )
+    result = _corrected(new_opt, fresh.replace(iteration=calls.steps, slots=slots), lineage)
+    result = result.replace(params=None) if is_bare else result
     if starts := transfer.starts():
         result = CarriedState(**vars(result), starts=starts)
     for loss in transfer.losses():
@@ -75,11 +81,36 @@ def carry_over(
     return sharding.replicate_unplaced(tree_checks.without_shared_buffers(result), new.layout)
 
 
+def _equivalent_length(old: Node, new_opt: Optimizer, total: Any) -> Any:
+    """The calls in which `new_opt`, from the start, would take as many real steps as this run.
+
+    `init` checks the schedules against it. A last group that is short counts, as a flush may come.
+    """
+    every = math.prod(node.calls_per_step() for node in walk(new_opt) if isinstance(node, Gate))
+    rule = next(place for place in places(old, old.ctx.iteration) if not place.node.parts)
+    if every == rule.calls_per_step == 1:
+        return total
+    steps = rule.steps + jnp.maximum(-((old.ctx.iteration - total) // every), 0)
+    return every * jnp.minimum(steps, MOST_CALLS // every)
+
+
+def _corrected(opt: Optimizer, state: OptState, lineage: Lineage) -> OptState:
+    """After each wrapper's `after_carry_over`."""
+    root = open_state("carry_over", opt, state)
+    sources = dict(zip(root.walk(), map(lineage.first_source, lineage.new.walk())))
+
+    def own(node: Node) -> Tree:
+        wrapper, source = node.opt, sources[node]
+        if source and isinstance(wrapper, Wrapper) and overrides(wrapper, "after_carry_over"):
+            return wrapper._after_carry_over(node, source)
+        return node.own
+
+    return state.replace(slots=in_place_of(state.slots, root.fold(own)))
+
+
 def _fresh_state(opt: Optimizer, params: Tree, state: OptState, total: Any) -> Any:
-    key, total = jax.random.key(0), unbox(total)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*calls left over")  # They are counted from the start.
-        if state.params is None:
-            params = tree_checks.adopt(params, "parameter")
-            return start(composable(opt), params, None, total, key, {})
-        return call_with_known(opt.init, params, state.state, num_steps=total, key=key)
+    key = jax.random.key(0)
+    if state.params is None:
+        params = tree_checks.adopt(params, "parameter")
+        return start(composable(opt), params, None, total, key, {})
+    return call_with_known(opt.init, params, state.state, num_steps=total, key=key)

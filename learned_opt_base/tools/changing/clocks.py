@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from learned_opt_base.nesting.adapter import composable
 from learned_opt_base.nesting.composable import Composable
 from learned_opt_base.nesting.gate import Gate
-from learned_opt_base.nesting.outermost import check_origin, unfold_state
+from learned_opt_base.nesting.outermost import suspecting_origin, unfold_state
 from learned_opt_base.nesting.protocol import Node
 from learned_opt_base.optimizer import Optimizer
 from learned_opt_base.state import AdapterSlots, OptState
@@ -55,8 +55,5 @@ def open_state(tool: str, opt: Optimizer, state: Any) -> Node:
         )
     if not isinstance(opt, Composable) or isinstance(state.slots, AdapterSlots):
         opt = composable(opt)
-    try:
+    with suspecting_origin(opt, state):
         return unfold_state(opt, state)
-    except (AttributeError, TypeError, ValueError):
-        check_origin(opt, state)
-        raise

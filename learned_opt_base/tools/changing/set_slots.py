@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from learned_opt_base.nesting import tree_checks
 from learned_opt_base.nesting.outermost import NUM_STEPS
@@ -59,9 +60,22 @@ def set_slots(opt: Optimizer, state: OptState, slots: Tree, step: Any = None) ->
     def put(x: Any) -> Any:
         return _stored_like(x, slots, root.ctx.iteration) if is_instance(x) else x
 
-    new = root.fold(lambda node: jax.tree.map(put, node.own, is_leaf=is_instance))
+    def own(node: Node) -> Tree:
+        slots = jax.tree.map(put, node.own, is_leaf=is_instance)
+        return slots if step is None else _with_optax_counts(slots, node.ctx.iteration)
+
+    new = root.fold(own)
     state = state.replace(slots=in_place_of(state.slots, new))
     return sharding.replicate_unplaced(tree_checks.without_shared_buffers(state), root.layout)
+
+
+def _with_optax_counts(slots: Tree, steps: jax.Array) -> Tree:
+    def is_field(path: Any, _: Any) -> bool:  # And not a parameter of that name.
+        return isinstance(path[-1], optax.tree_utils.NamedTupleKey)
+
+    if not optax.tree_utils.tree_get_all_with_path(slots, "count", is_field):
+        return slots
+    return optax.tree_utils.tree_set(slots, is_field, count=steps)
 
 
 def _stored_like(old: Tree, given: Tree, step: Any) -> Tree:

@@ -22,6 +22,7 @@ from learned_opt_base.trees.paths import some_paths, spell_path
 Address = tuple[tuple[str, str], ...]
 
 _RESHAPED = "{name} starts anew for {paths}, whose slots have other shapes now"
+_SHARED_RESHAPED = "{name} starts anew what it remembers of all leaves, whose shape has changed"
 _FEWER = "{name} no longer keeps some slots of {paths}"
 _OTHER_RULE = "{name}'s slots of {paths} are dropped, since their rule changed"
 _NO_LEAF = "{name}'s slots of {paths} are dropped, since no leaf has that path now"
@@ -136,6 +137,8 @@ class Transfer:
         common = set().union(*fields.values()) & old.slots.keys()
         shapes = {a: (_shape(old.slots[a]), _shape(new.slots[a])) for a in common}
         if path is None:
+            if any(was != now for was, now in shapes.values()):
+                self._lose(_SHARED_RESHAPED, source, paths_of(source))
             return {address for address, (was, now) in shapes.items() if was == now}
         was, now = source.layout.shapes[path], node.layout.shapes[path]
         fits = _is_within if was != now or not self._knows_shapes else tuple.__eq__

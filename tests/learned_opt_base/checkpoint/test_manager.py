@@ -183,6 +183,10 @@ def test_directories_that_hold_something_else(tmp_path):
 def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match="keep must be at least 1"):
         CheckpointManager(tmp_path, keep=0)
+    with pytest.raises(TypeError, match="keep must be an integer, not bool"):
+        CheckpointManager(tmp_path, keep=True)
+    with pytest.raises(TypeError, match="background must be True or False, not 'no'"):
+        CheckpointManager(tmp_path, background="no")
     with pytest.raises(ValueError, match="step must be 0 or more"):
         CheckpointManager(tmp_path).save(-1, np.zeros(1))
     with pytest.raises(TypeError, match="step must be an integer, not OptState"):

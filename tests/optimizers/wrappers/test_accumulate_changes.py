@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import optimizers as o
-from learned_opt_base import carry_over, describe, get_count, restore, save
+from learned_opt_base import carry_over, describe, get_count, restore, save, to_optax
+from tests.helpers import assert_same
 
 
 def run(opt, state, calls, **kwargs):
@@ -65,3 +66,57 @@ def test_flush_must_be_a_flag(flush):
     opt = o.Accumulate(o.SGD(), 2)
     with pytest.raises(TypeError, match="flush must be True or False"):
         opt.update(opt.init(0.0), 1.0, flush=flush)
+
+
+def test_carry_over_checks_a_warm_up_against_the_steps_that_the_run_will_have():
+    opt = o.Accumulate(o.SGD(o.Cosine(1.0, warmup_steps=25)), 2)
+    state, _ = run(opt, opt.init(0.0, num_steps=80), 60)
+    larger = opt.replace(every=4)  # From the start, it would have had only 20 steps.
+    _, steps = run(larger, carry_over(opt, state, larger), 20)
+    np.testing.assert_allclose(steps, (1 + np.cos(np.pi * np.arange(5, 10) / 10)) / 2, atol=1e-5)
+
+
+def test_a_changed_run_resumes_into_an_abstract_template(tmp_path):
+    opt = o.Accumulate(o.SGD(o.Cosine(1.0, warmup_steps=25)), 2)
+    state, _ = run(opt, opt.init(0.0, num_steps=80), 60)
+    larger = opt.replace(every=4)
+    save(tmp_path / "run", state)
+    template = jax.eval_shape(lambda n: larger.init(0.0, num_steps=n), 80)
+    assert run(larger, restore(tmp_path / "run", template), 20)[1] == run(larger, state, 20)[1]
+
+
+def test_carry_over_counts_the_step_of_a_flush():
+    opt = o.Accumulate(o.SGD(o.Linear(1.0, warmup_steps=2)), 4)
+    state, _ = run(opt, opt.init(0.0, num_steps=7, flush=True), 5)
+    assert_same(carry_over(opt, state, opt), state)
+
+
+@pytest.mark.parametrize("num_steps", [None, 80])
+def test_without_its_gate_a_run_has_as_many_calls_left(num_steps):
+    opt = o.Accumulate(o.SGD(o.Linear(1.0)), 4)
+    state, _ = run(opt, opt.init(0.0, num_steps=80), 40)
+    state = carry_over(opt, state, opt.opt, num_steps=num_steps)
+    assert (state.iteration, state.num_steps) == (10, 50)
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_loss_scale_comes_or_goes_in_the_middle_of_a_group(is_added):
+    plain, scaled = o.Accumulate(o.SGD(1.0), 2), o.Accumulate(o.LossScale(o.SGD(1.0)), 2)
+    old, new = (plain, scaled) if is_added else (scaled, plain)
+
+    def update(opt, state, grad):
+        return opt.update(state, grad * opt.metrics(state).get("loss_scale", 1.0))
+
+    state = carry_over(old, update(old, old.init(0.0), 1.0), new)
+    assert update(new, state, 3.0).params == -2
+
+
+def test_a_flush_that_is_false_does_not_silence_the_warning():
+    with pytest.warns(UserWarning, match="3 of 7 calls left over.*a multiple of 4"):
+        o.Accumulate(o.SGD(), 4).init(0.0, num_steps=7, flush=False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_to_optax_can_promise_a_flush():
+    tx = to_optax(o.Accumulate(o.SGD(1.0), 4), num_steps=1)
+    assert tx.update(2.0, tx.init(0.0, flush=True), 0.0, flush=True)[0] == -2

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import optimizers as o
+from learned_opt_base import carry_over
 from tests.helpers import assert_close, run
 
 
@@ -97,3 +98,24 @@ def test_schedule_free_takes_a_rate_for_each_layer_of_two_stacked_axes():
     opt = o.Stacked(o.ScheduleFree(o.ScaleRate(o.SGD(1.0), [(".*", [1, 0.5])])), ".*", axes=2)
     state = run(opt, jnp.zeros((2, 3, 4)), jnp.ones((1, 2, 3, 4)))
     assert_close(state.params[:, 0, 0], np.array([-1, -0.5]))
+
+
+def test_schedule_free_averages_the_same_points_whatever_beta_does():
+    opt = o.ScheduleFree(o.SGD(1.0), o.Piecewise([(0, 0.1), (10, 0.9)]))
+    state = run(opt, 0.0, jnp.ones(10))
+    assert_close(opt.eval_params(state), -5.5)  # The mean of -1 to -10.
+    assert_close(state.params, 0.82 * -5.5 + 0.18 * -10)
+
+
+def test_schedule_free_keeps_its_average_when_carried_to_another_beta():
+    old, new = o.ScheduleFree(o.SGD(1.0), 0.9), o.ScheduleFree(o.SGD(1.0), 0.5)
+    state = carry_over(old, run(old, 0.0, jnp.ones(10)), new)
+    assert_close(new.eval_params(state), -5.5)
+
+
+def test_an_average_is_kept_when_debiasing_begins():
+    old = o.ParamEMA(o.SGD(1.0), 0.5)
+    new, state = old.replace(debias=True), run(old, 0.0, jnp.ones(3))
+    state = carry_over(old, state, new)
+    assert_close(new.eval_params(state), -2.125)
+    assert_close(new.eval_params(new.update(state, 1.0)), (-2.125 - 4) / 2)

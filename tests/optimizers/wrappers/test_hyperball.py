@@ -65,3 +65,9 @@ def test_around_accumulate_it_turns_once_for_each_real_step():
 def test_it_needs_the_rate():
     with pytest.raises(ValueError, match="Hyperball: it needs the learning rate"):
         o.Hyperball(o.OptaxOptimizer(optax.adam(0.1)))
+
+
+def test_layers_outside_stacked_would_share_a_sphere_and_are_named():
+    params = {"layers": {"mlp": {"kernel": jnp.ones((3, 8, 8)), "bias": jnp.ones((3, 8))}}}
+    with pytest.warns(UserWarning, match="Hyperball.*layers/mlp/kernel.*Stacked"):
+        o.Hyperball(o.Adam()).init(params)

@@ -293,3 +293,31 @@ def test_a_leaf_in_blocks_starts_anew_when_it_grows(rule):
     with pytest.warns(UserWarning, match="starts anew"):
         state = carry_over(opt, state, opt, grown)
     assert_close(opt.update(state, grown).params, opt.update(opt.init(grown), grown).params)
+
+
+def test_a_window_of_another_length_is_named():
+    old = o.SkipSpikes(o.SGD(), window=8)
+    with pytest.warns(UserWarning, match="SkipSpikes starts anew what it remembers"):
+        carry_over(old, trained(old), old.replace(window=16))
+
+
+@pytest.mark.parametrize("method", ["metrics", "eval_params", "eval_state", "set_params"])
+def test_each_method_points_here_with_the_state_of_another_optimizer(method):
+    state, other = o.Adam().init(PARAMS), o.SkipNonFinite(o.ParamEMA(o.Adam()))
+    with pytest.raises(ValueError, match="carry_over"):
+        getattr(other, method)(state, *[PARAMS] * (method == "set_params"))
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        o.Accumulate(o.Monitor(o.LossScale(o.Adam())), 2),
+        o.ScheduleFree(o.Adam(beta1=0.0)),
+        o.ParamEMA(o.Adam(), debias=True),
+    ],
+    ids=["Accumulate", "ScheduleFree", "ParamEMA"],
+)
+def test_wrappers_that_correct_their_slots_leave_those_of_to_optax_as_they_are(opt):
+    tx = to_optax(opt)
+    _, state = tx.update(random_tree(1), tx.init(PARAMS), PARAMS)
+    assert_same(carry_over(opt, state, opt, PARAMS), state)

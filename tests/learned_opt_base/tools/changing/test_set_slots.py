@@ -73,3 +73,12 @@ def test_they_are_stored_as_the_old_ones_were(dtype, error):
 def test_refusals_name_the_cause(opt, tree, message):
     with pytest.raises(ValueError, match=message):
         set_slots(opt, opt.init({"a": 1.0, "b": 1.0}), o.AdamSlots(tree, tree))
+
+
+def test_the_step_is_also_the_count_of_an_optax_optimizer():
+    params, (adam, *_) = run_optax(TX, PARAMS, jax.tree.map(lambda g: g[:3], GRADS))
+    opt = o.OptaxOptimizer(TX)
+    state = set_slots(opt, opt.init(params), adam, step=3)
+    for call in range(3, 6):
+        state = opt.update(state, jax.tree.map(lambda g, call=call: g[call], GRADS))
+    assert_close(state.params, run_optax(TX, PARAMS, GRADS)[0])
