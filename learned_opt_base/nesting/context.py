@@ -197,12 +197,12 @@ class Context:
         raise AttributeError("ctx.previous_setting exists only in the hooks that get slots")
 
     def inner_metrics(self) -> dict[str, jax.Array]:
-        """In `admit`: the `metrics` of `opt`, before this call."""
+        """In a gate: the `metrics` of `opt`, before this call."""
         raise AttributeError("ctx.inner_metrics exists only in a Gate's hooks that get slots")
 
     def inner_step(self, grad: Tree) -> Tree:
-        """In `admit`: the step that `opt` would take on `grad`, or zeros. It changes no slot."""
-        raise AttributeError("ctx.inner_step exists only in Gate.admit")
+        """In a gate: the step that `opt` would take on `grad`, or zeros. It changes no slot."""
+        raise AttributeError("ctx.inner_step exists only in a Gate's hooks that get slots")
 
     def select(self, selector: AnySelector | None, params: Tree) -> Tree:
         """A bool for each leaf of `params`. None selects them all."""
