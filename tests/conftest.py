@@ -1,3 +1,4 @@
+import gc
 import os
 
 import gin
@@ -14,6 +15,8 @@ QUICK_COMPILING = [
 if jax.__version_info__ < (0, 11):
     QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+# JAX's caches hold millions of objects, which every full collection walks.
+gc.set_threshold(100_000)
 
 jax.config.update("jax_num_cpu_devices", 8)
 # A GPU's default is TensorFloat-32, which no float32 reference would match. `make accelerator`
