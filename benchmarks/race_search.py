@@ -1,6 +1,7 @@
 """The seeded search that tunes every entrant: Latin hypercubes that close in on the best trials."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -32,6 +33,13 @@ class Range:
         return math.log(x / low) / math.log(high / low)
 
 
+# Evening out a hypercube takes a second, and a race that goes on repeats every search.
+@functools.cache
+def _hypercubes(dimensions: int, rounds: tuple[int, ...]) -> list[np.ndarray]:
+    sampler = qmc.LatinHypercube(dimensions, scramble=False, optimization="random-cd", rng=0)
+    return [sampler.random(count) for count in rounds]
+
+
 def search(
     loss: Callable[[Settings], float], ranges: Mapping[str, Range], rounds: Sequence[int]
 ) -> Settings:
@@ -40,11 +48,10 @@ def search(
     The first round covers the ranges. Each later one covers a box half as wide as the last, around
     the mean of the best trials so far.
     """
-    sampler = qmc.LatinHypercube(len(ranges), scramble=False, optimization="random-cd", rng=0)
     trials: list[tuple[float, np.ndarray, Settings]] = []
     middle, width = np.full(len(ranges), 0.5), 1.0
-    for count in rounds:
-        for point in middle + width * (sampler.random(count) - 0.5):
+    for hypercube in _hypercubes(len(ranges), tuple(rounds)):
+        for point in middle + width * (hypercube - 0.5):
             settings = {key: ranges[key].at(x) for key, x in zip(ranges, point)}
             trials.append((loss(settings), point, settings))
         trials.sort(key=lambda trial: trial[0])
