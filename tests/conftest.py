@@ -40,3 +40,16 @@ hypothesis.settings.load_profile("seeded")
 def _clean_gin():
     yield
     gin.clear_config()
+
+
+@pytest.fixture(scope="module")
+def unoptimized():
+    """Halves the compiling of a file that has large programs and is not about rounding.
+
+    Products and sums are no longer fused, so these programs must not meet those of other files.
+    """
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", bool(os.environ["XLA_FLAGS"]))
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()

@@ -12,6 +12,8 @@ import types
 import gin
 import pytest
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)

@@ -12,6 +12,8 @@ import optimizers as o
 from learned_opt_base import Optimizer
 from learned_opt_base.testing import check_optimizer
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 SHIPPED = {
     path.name: gin_configs.load(path.name)
     for path in sorted(Path(gin_configs.__file__).parent.glob("*.gin"))

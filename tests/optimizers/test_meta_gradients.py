@@ -8,6 +8,8 @@ import pytest
 import optimizers as o
 from tests.helpers import random_tree, run
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 ADAM = o.Adam(0.1, epsilon=1e-2, epsilon_root=1e-2)
 OPTIMIZERS = [
     o.Monitor(o.SkipSpikes(o.ParamEMA(o.SGD(0.1), 0.5, debias=True)), every=2),

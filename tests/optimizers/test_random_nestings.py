@@ -19,6 +19,8 @@ from learned_opt_base.precision import storage
 from learned_opt_base.testing import check_optimizer
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 STEPS = 8
 FLOATS = ["float32", "bfloat16", "float16"]
 SHAPES = [(), (1,), (5,), (0, 3), (3, 1), (4, 3), (2, 3, 4)]

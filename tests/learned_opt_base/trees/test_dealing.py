@@ -16,6 +16,8 @@ from learned_opt_base import UpdateRule
 from tests.helpers import assert_close, random_tree
 from tests.processes import free_port, join_as_one_of_two, run_together
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 # No count of equal shapes divides by the devices.
 SHAPES = {"wide": [(8, 16)] * 3, "tall": (16, 8), "layers": (5, 8, 8), "bias": (8,)}
 SQUARES = {"a": [(8, 8)] * 3, "layers": (2, 8, 8), "bias": (8,)}

@@ -18,6 +18,8 @@ from learned_opt_base import UpdateRule, to_optax
 from tests.helpers import assert_close, assert_same, random_tree, run
 from tests.subclasses import OwnUpdate
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 # Two leaves of one shape are sharded differently, and both are large enough for int8.
 SHAPES = {"up": (128, 64), "down": (128, 64), "bias": (64,), "layers": (2, 32, 64)}
 # Full-rank statistics, since the eigenvectors of a null space depend on the order of a sum.

@@ -14,6 +14,8 @@ from tests import models
 from tests.helpers import assert_close, assert_same, random_tree
 from tests.optimizers.from_zero import from_zero
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 @pytest.mark.parametrize(
     ("rule", "parts", "cuts"),

@@ -10,6 +10,8 @@ import optimizers as o
 from learned_opt_base import to_optax
 from tests.helpers import assert_close, random_tree, run
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 PARAMS, GRAD, GRADS = random_tree(0), random_tree(1), random_tree(2, leading=(6,))
 KINDS = ("grad_norm", "step_norm", "param_norm", "non_finite")
 

@@ -14,7 +14,7 @@ from learned_opt_base import OptState, carry_over, find_states, get_count, resto
 from tests.helpers import assert_close, assert_same, random_tree
 from tests.subclasses import Overriding, Own, OwnUpdate, Rule
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("unoptimized")]
 
 PARAMS = random_tree(0)
 

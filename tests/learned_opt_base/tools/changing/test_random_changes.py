@@ -11,7 +11,7 @@ from learned_opt_base import carry_over, get_count
 from tests.helpers import assert_close, assert_same, random_tree
 from tests.subclasses import Halve, Rule
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("unoptimized")]
 
 SHAPES = {"early": {"kernel": (4, 3), "bias": (3,)}, "late": {"kernel": (3, 4), "bias": (4,)}}
 BEFORE, CALLS = 4, 8
