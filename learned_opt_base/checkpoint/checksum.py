@@ -80,5 +80,6 @@ def _words(values: np.ndarray) -> list[np.ndarray]:
         values = values.astype(np.float32)  # The rest of their byte is not part of the value.
     bits = values.view(f"u{values.itemsize}")
     if values.itemsize == 8:
-        return [bits.astype(np.uint32), (bits >> 32).astype(np.uint32)]
+        # In a new thread, numpy 2.1.0 refuses to shift a lone uint64 by a Python int.
+        return [bits.astype(np.uint32), (bits >> np.uint64(32)).astype(np.uint32)]
     return [bits]
