@@ -46,7 +46,8 @@ def _clean_gin():
 def unoptimized():
     """Halves the compiling of a file that has large programs and is not about rounding.
 
-    Products and sums are no longer fused, so these programs must not meet those of other files.
+    Products and sums are no longer fused. So these programs must not meet those of other files,
+    and two that are compared bit for bit agree too easily. An empty `XLA_FLAGS` turns this off.
     """
     jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", bool(os.environ["XLA_FLAGS"]))

@@ -18,8 +18,6 @@ from learned_opt_base import UpdateRule, to_optax
 from tests.helpers import assert_close, assert_same, random_tree, run
 from tests.subclasses import OwnUpdate
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 # Two leaves of one shape are sharded differently, and both are large enough for int8.
 SHAPES = {"up": (128, 64), "down": (128, 64), "bias": (64,), "layers": (2, 32, 64)}
 # Full-rank statistics, since the eigenvectors of a null space depend on the order of a sum.
@@ -142,7 +140,9 @@ def on_one_device(name):
 def test_updates_keep_the_shardings_and_match_one_device(name, mesh):
     opt, (params, grads) = OPTIMIZERS[name], inputs(name)
     first, grads = opt.init(shard(params, mesh), num_steps=4), [shard(g, mesh) for g in grads]
-    update = jax.jit(opt.update)
+    # The matrix rules are slow to compile, and are not compared bit for bit.
+    options = {"xla_backend_optimization_level": 0} if name in MATRIX else None
+    update = jax.jit(opt.update, compiler_options=options)
     compiled = update.lower(first, grads[0]).compile()
     state = update(first, grads[0])
     with counting_compiles() as compiles:
