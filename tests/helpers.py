@@ -1,6 +1,7 @@
 """What many test files share."""
 
 import json
+import os
 import pathlib
 
 import jax
@@ -10,6 +11,12 @@ import optax
 
 DATA = pathlib.Path(__file__).parent / "data"
 SHAPES = {"dense": {"kernel": (6, 4), "bias": (4,)}, "head": {"kernel": (4, 3)}}
+
+
+def unoptimized_jit(function):
+    """What the fixture `unoptimized` does for a file, for one program that is slow to compile."""
+    options = {"xla_backend_optimization_level": 0} if os.environ["XLA_FLAGS"] else None
+    return jax.jit(function, compiler_options=options)
 
 
 def load_vectors(name):

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import optimizers as o
 from learned_opt_base import UpdateRule, to_optax
-from tests.helpers import assert_close, assert_same, random_tree, run
+from tests.helpers import assert_close, assert_same, random_tree, run, unoptimized_jit
 from tests.subclasses import OwnUpdate
 
 # Two leaves of one shape are sharded differently, and both are large enough for int8.
@@ -141,8 +141,7 @@ def test_updates_keep_the_shardings_and_match_one_device(name, mesh):
     opt, (params, grads) = OPTIMIZERS[name], inputs(name)
     first, grads = opt.init(shard(params, mesh), num_steps=4), [shard(g, mesh) for g in grads]
     # The matrix rules are slow to compile, and are not compared bit for bit.
-    options = {"xla_backend_optimization_level": 0} if name in MATRIX else None
-    update = jax.jit(opt.update, compiler_options=options)
+    update = unoptimized_jit(opt.update) if name in MATRIX else jax.jit(opt.update)
     compiled = update.lower(first, grads[0]).compile()
     state = update(first, grads[0])
     with counting_compiles() as compiles:

@@ -31,7 +31,7 @@ from optimizers import (
     WeightDecay,
     Weights,
 )
-from tests.helpers import assert_close, assert_same, random_tree, state_bytes
+from tests.helpers import assert_close, assert_same, random_tree, state_bytes, unoptimized_jit
 from tests.subclasses import KINDS, Halve
 
 STEPS = 4
@@ -92,8 +92,7 @@ def train(*runs):
     def train_all(problems):
         return [train_one(opt, *data) for (opt, *_), data in zip(runs, problems)]
 
-    options = {"xla_backend_optimization_level": 0}
-    return jax.jit(train_all, compiler_options=options)([data for _, *data in runs])
+    return unoptimized_jit(train_all)([data for _, *data in runs])
 
 
 @EXAMPLES
